@@ -1,0 +1,24 @@
+"""What every test shares: one thread, and the setting in which docstring examples run."""
+
+import os
+
+# Set before torch loads, and inherited by the kernels and workers that tests start.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["MKL_NUM_THREADS"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import pytest
+import torch
+
+import labkit
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _docstring_example(request):
+    """An example starts in an empty folder, seeded, with `lk`, `torch` and `nn` imported."""
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("doctest_namespace").update(lk=labkit, torch=torch, nn=torch.nn)
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+        torch.manual_seed(0)
