@@ -1,0 +1,264 @@
+"""Each kind of mark as matplotlib artists."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import PathCollection, PolyCollection
+from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgba_array
+from matplotlib.lines import Line2D
+from matplotlib.patches import FancyArrowPatch, Patch, Rectangle
+from matplotlib.path import Path
+
+from labkit.charts.chart import Chart
+from labkit.charts.colors import COLORS, SCALES, SERIES
+from labkit.charts.marks import Band, Bars, Image, Line, Links, Points, Rule, Text, Zone
+
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # a user's "$" is just a "$"
+POINTS_PER_PIXEL = 0.75
+LARGEST = 1e150  # matplotlib overflows when it lays out ticks near the largest float
+
+
+def number(value: float, digits: int = 3) -> str:
+    """A short label: 0.25, 1200, 40k, 1e-5."""
+    size = abs(value)
+    if 1e4 <= size < 1e9:
+        unit, suffix = (1e3, "k") if size < 1e6 else (1e6, "M")
+        return f"{value / unit:.{max(digits, 3)}g}{suffix}"
+    if size and not 1e-3 <= size < 1e9 and np.isfinite(value):
+        mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    return f"{value + 0.0:.{max(digits, 4) if size >= 100 else digits}g}"
+
+
+def _drawable(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values.clip(-LARGEST, LARGEST), np.nan)
+
+
+class Painter:
+    """Draws the marks of prepared charts in the colours of one theme."""
+
+    def __init__(self, dark: bool) -> None:
+        self.theme = int(dark)
+
+    def color(self, name: str) -> str:
+        return COLORS[name][self.theme] if name in COLORS else name
+
+    def paint(self, axes: Axes, chart: Chart, inches: tuple[float, float]) -> dict[str, Any]:
+        """Draw every mark, and return the legend's entries by label."""
+        self.axes, self.chart, self.inches = axes, chart, inches
+        entries: dict[str, Any] = {}
+        for layer, mark in enumerate(chart.marks):
+            style = {"alpha": mark.opacity, "zorder": 2 + layer / len(chart.marks)}
+            entry = getattr(self, type(mark).__name__.lower())(mark, style)
+            if entry is not None and mark.label:
+                entries[mark.label] = entry
+        self._label_rules()
+        return entries
+
+    def _scale(self, name: str) -> LinearSegmentedColormap:
+        return LinearSegmentedColormap.from_list(name, SCALES[name][self.theme])
+
+    def _shades(self, mark: Any) -> np.ndarray:
+        """The RGBA colour of each of a mark's `values`; clear for NaN."""
+        values = mark.values
+        if mark.scale == "classes":
+            series = to_rgba_array([self.color(name) for name in SERIES])
+            shades = series[np.nan_to_num(values, posinf=0, neginf=0).astype(int) % len(SERIES)]
+        else:
+            low, high = mark.limits
+            shades = self._scale(mark.scale)((values.clip(low, high) - low) / (high - low))
+        shades[np.isnan(values)] = 0
+        return shades
+
+    def _colors(self, mark: Any, count: int) -> np.ndarray:
+        if getattr(mark, "values", None) is not None:
+            return self._shades(mark)
+        names = mark.color if isinstance(mark.color, list) else [mark.color] * count
+        return to_rgba_array([self.color(name) for name in names])
+
+    def _crosses(self, at: np.ndarray, values: np.ndarray, horizontal: bool = False) -> None:
+        """Put a cross on the chart's edge for each value that has no place on it."""
+        broken = ~np.isfinite(values) & np.isfinite(at)
+        if not broken.any():
+            return
+        at, edge = at[broken], np.where(values[broken] == -np.inf, 0.02, 0.98)
+        style = {"color": self.color("red"), "markersize": 5, "clip_on": False, "zorder": 4}
+        if horizontal:
+            self.axes.plot(edge, at, "x", transform=self.axes.get_yaxis_transform(), **style)
+        else:
+            self.axes.plot(at, edge, "x", transform=self.axes.get_xaxis_transform(), **style)
+
+    def line(self, mark: Line, style: dict[str, Any]) -> Any:
+        y = _drawable(mark.y)
+        finite = np.pad(np.isfinite(y), 1)
+        alone = finite[1:-1] & ~finite[:-2] & ~finite[2:]
+        (line,) = self.axes.plot(
+            _drawable(mark.x),
+            y,
+            color=self.color(mark.color),
+            linewidth=mark.width * POINTS_PER_PIXEL,
+            linestyle="--" if mark.dashed else "-",
+            marker="o" if mark.dots or alone.any() else "",
+            markevery=None if mark.dots else alone.tolist(),
+            markersize=3,
+            **style,
+        )
+        if not mark.gaps:
+            self._crosses(mark.x, mark.y)
+        return line
+
+    def band(self, mark: Band, style: dict[str, Any]) -> Any:
+        style |= {"alpha": 0.18 * mark.opacity, "color": self.color(mark.color), "linewidth": 0}
+        return self.axes.fill_between(mark.x, _drawable(mark.low), _drawable(mark.high), **style)
+
+    def bars(self, mark: Bars, style: dict[str, Any]) -> Any:
+        if not len(mark.x):
+            return None
+        near, far = mark.x - mark.width / 2, mark.x + mark.width / 2
+        top = mark.base + np.nan_to_num(_drawable(mark.heights))
+        corners = np.array([[near, near, far, far], [mark.base, top, top, mark.base]]).T
+        corners = corners[..., ::-1] if mark.horizontal else corners  # (bars, 4, x and y)
+        colors = self._colors(mark, len(mark.x))
+        bars = PolyCollection(list(corners), facecolors=colors, linewidths=0, **style)
+        (bars.sticky_edges.x if mark.horizontal else bars.sticky_edges.y).append(0)
+        self.axes.add_collection(bars, autolim=False)
+        self.axes.update_datalim(corners.reshape(-1, 2))
+        self._crosses(mark.x, mark.heights, mark.horizontal)
+        return Patch(color=colors[0], alpha=mark.opacity, linewidth=0)
+
+    def points(self, mark: Points, style: dict[str, Any]) -> Any:
+        if not len(mark.x):
+            return None
+        colors, paper = self._colors(mark, len(mark.x)), self.color("paper")
+        self.axes.scatter(
+            _drawable(mark.x),
+            _drawable(mark.y),
+            s=(mark.size * POINTS_PER_PIXEL) ** 2,
+            facecolors=paper if mark.hollow else colors,
+            edgecolors=colors if mark.hollow else paper,
+            linewidths=1.1 if mark.hollow else 0.4,
+            **style,
+        )
+        self._crosses(mark.x, mark.y)
+        plain = mark.values is None and isinstance(mark.color, str)
+        color = colors[0] if plain else self.color("muted")
+        face = paper if mark.hollow else color
+        return Line2D([], [], linestyle="", marker="o", markersize=4.5, color=color, mfc=face)
+
+    def image(self, mark: Image, style: dict[str, Any]) -> None:
+        axes, values, (rows, columns) = self.axes, mark.values, mark.values.shape[:2]
+        pixels = self._shades(mark) if values.ndim == 2 else np.nan_to_num(values).clip(0, 1)
+        x, y = (
+            (np.geomspace if log and min(ends) > 0 else np.linspace)(*ends, 2 * count + 1)
+            for log, ends, count in (
+                (self.chart.log_x, mark.x, columns),
+                (self.chart.log_y, mark.y, rows),
+            )
+        )  # edges and centres, in turn
+        if self.chart.log_x or self.chart.log_y:
+            axes.pcolormesh(x[::2], y[::2], pixels, **style)
+        else:
+            blend = "bilinear" if mark.smooth else "nearest"
+            extent = (*mark.x, *mark.y)
+            axes.imshow(
+                pixels, origin="lower", extent=extent, aspect="auto", interpolation=blend, **style
+            )
+            axes.set_autoscale_on(True)
+        if mark.outline:
+            corner, size = (x[0], y[0]), (x[-1] - x[0], y[-1] - y[0])
+            edge = {"edgecolor": self.color(mark.color), "linewidth": 0.8, "clip_on": False}
+            axes.add_patch(Rectangle(corner, *size, fill=False, zorder=style["zorder"], **edge))
+        if values.ndim == 3:
+            return
+        cell = min((self.inches[0] - 1) / columns, (self.inches[1] - 0.8) / rows)
+        if mark.annotate and cell > 0.13:
+            for (row, column), value in np.ndenumerate(values):
+                if np.isfinite(value):
+                    shade = pixels[row, column, :3] * mark.opacity + (1 - mark.opacity) * (
+                        1 - self.theme
+                    )
+                    ink = COLORS["ink"][int(shade @ [0.3, 0.59, 0.11] < 0.55)]
+                    at = x[2 * column + 1], y[2 * row + 1]
+                    size = 8 if cell > 0.25 else 6.5
+                    axes.text(*at, number(value), ha="center", va="center", size=size, color=ink)
+        if mark.label and mark.scale != "classes" and self.chart.legend:
+            self._color_bar(mark)
+
+    def _color_bar(self, mark: Image) -> None:
+        shades = ScalarMappable(Normalize(*mark.limits or ()), self._scale(mark.scale))
+        bar = self.axes.figure.colorbar(
+            shades, cax=self.axes.inset_axes((1.03, 0, 0.03, 1)), format=lambda v, _: number(v)
+        )
+        bar.ax.spines[:].set_visible(False)
+        bar.ax.tick_params(length=0, labelsize=7.5, labelcolor=self.color("muted"))
+        bar.set_label(mark.label, size=8, color=self.color("muted"), **PLAIN)
+
+    def links(self, mark: Links, style: dict[str, Any]) -> Any:
+        curves = mark._curves()
+        if not len(curves):
+            return None
+        codes = [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4]
+        paths = [Path(c[::3]) if mark.shape == "straight" else Path(c, codes) for c in curves]
+        colors, widths = self._colors(mark, len(paths)), mark.width * POINTS_PER_PIXEL
+        style["linestyle"] = "--" if mark.dashed else "-"
+        if mark.arrows:
+            head = {"arrowstyle": "-|>", "mutation_scale": 8}
+            for path, color, width in zip(paths, colors, widths):
+                arrow = FancyArrowPatch(path=path, color=color, linewidth=width, **head, **style)
+                self.axes.add_artist(arrow)
+        else:
+            lines = PathCollection(paths, fc="none", ec=colors, linewidths=widths, **style)
+            self.axes.add_collection(lines, autolim=False)
+        middles = np.array([1, 3, 3, 1]) / 8 @ curves
+        self.axes.update_datalim(np.concatenate([curves[:, 0], middles, curves[:, 3]]))
+        return Line2D([], [], color=colors[0], linestyle=style["linestyle"])
+
+    def text(self, mark: Text, style: dict[str, Any]) -> None:
+        box = {"facecolor": self.color("paper"), "linewidth": 0, "pad": 1}
+        style |= {"ha": mark.align, "va": "center", "size": mark.size * POINTS_PER_PIXEL, **PLAIN}
+        style |= {"weight": "bold" if mark.bold else "normal", "bbox": box if mark.boxed else None}
+        for x, y, text, color in zip(mark.x, mark.y, mark.texts, self._colors(mark, len(mark.x))):
+            if np.isfinite([x, y]).all():
+                self.axes.text(x, y, text, color=color, **style)
+                self.axes.update_datalim([(x, y)])
+
+    def rule(self, mark: Rule, style: dict[str, Any]) -> None:
+        style |= {"color": self.color(mark.color), "linewidth": 0.8}
+        style["linestyle"] = (0, (4, 3)) if mark.dashed else "-"
+        if mark.x is not None and np.isfinite(mark.x):
+            self.axes.axvline(mark.x, **style)
+        elif mark.y is not None and np.isfinite(mark.y):
+            self.axes.axhline(mark.y, **style)
+
+    def zone(self, mark: Zone, style: dict[str, Any]) -> Any:
+        style |= {"alpha": 0.12 * mark.opacity, "color": self.color(mark.color), "linewidth": 0}
+        if mark.x is not None:
+            return self.axes.axvspan(*mark.x, **style)
+        return self.axes.axhspan(*mark.y or (0, 0), **style)
+
+    def _label_rules(self) -> None:
+        """Upright rules are labelled on three levels; a label that finds no room is left out."""
+        rules = [mark for mark in self.chart.marks if isinstance(mark, Rule) and mark.label]
+        left, right = self.axes.dataLim.intervalx
+        stretch = np.log if self.chart.log_x and left > 0 else float
+        taken: list[list[tuple[float, float]]] = [[], [], []]
+        for rule in rules:
+            style = {"size": 7.5, "color": self.color(rule.color), "zorder": 4, **PLAIN}
+            style |= {"textcoords": "offset points"}
+            if rule.y is not None and np.isfinite(rule.y):
+                where = self.axes.get_yaxis_transform()
+                self.axes.annotate(rule.label, (1, rule.y), (-2, 3), where, ha="right", **style)
+            elif rule.x is not None and np.isfinite(rule.x):
+                at = (stretch(rule.x) - stretch(left)) / ((stretch(right) - stretch(left)) or 1)
+                length = (len(rule.label) + 1) * 0.06 / max(0.5, self.inches[0] - 0.7)
+                side = -1 if at + length > 1 else 1
+                low, high = sorted((at, at + side * length))
+                for level, spans in enumerate(taken):
+                    if all(high < start or low > stop for start, stop in spans):
+                        spans.append((low, high))
+                        offset, where = (3 * side, -9 - 10 * level), self.axes.get_xaxis_transform()
+                        style["ha"] = "left" if side > 0 else "right"
+                        self.axes.annotate(rule.label, (rule.x, 1), offset, where, **style)
+                        break

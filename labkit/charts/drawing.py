@@ -1,0 +1,195 @@
+"""The matplotlib renderer: the figure, its axes and their labels. `artists` draws the marks."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
+
+from labkit.charts.artists import PLAIN, Painter, number
+from labkit.charts.chart import Chart, arrange, prepare
+from labkit.charts.marks import Image
+
+ROW_INCHES = 2.7
+SHARPNESS = 1.5  # picture pixels to a page pixel
+MOST_LEGEND_ENTRIES = 12
+
+
+class Picture(Figure):
+    """A figure that shows itself in a notebook, whether or not pyplot was ever imported."""
+
+    def __repr__(self) -> str:
+        width, height = self.bbox.size
+        return f"<Figure size {width:.0f}x{height:.0f} with {len(self.axes)} Axes>"
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        file = io.BytesIO()
+        with warnings.catch_warnings():
+            # A letter that the font lacks is drawn as a box, which says as much as the warning.
+            warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
+            self.savefig(file, format="png", dpi=self.dpi * SHARPNESS, metadata={"Software": None})
+        return file.getvalue(), {"width": round(self.bbox.width)}
+
+
+def draw(charts: Sequence[Chart], title: str = "", dark: bool = False) -> Picture:
+    rows = arrange([prepare(chart) for chart in charts]) or [[Chart("", note="Nothing to show.")]]
+    widest = max(sum(chart.width for chart in row) for row in rows)
+    width = 6.0 if widest <= 1 else 9.6
+    heights = [ROW_INCHES * max(chart.height for chart in row) for row in rows]
+    painter = Painter(dark)
+    figure = Picture(
+        figsize=(width, sum(heights) + 0.3 * bool(title)),
+        dpi=100,
+        layout="constrained",
+        facecolor=painter.color("paper"),
+    )
+    FigureCanvasAgg(figure)
+    if title:
+        text = textwrap.fill(title, int(width * 15))
+        figure.suptitle(text, x=0.006, ha="left", size=9, color=painter.color("muted"), **PLAIN)
+    # One subfigure a row, so that long labels in one row take no room from another.
+    strips = figure.subfigures(len(rows), 1, height_ratios=heights, squeeze=False)[:, 0]
+    for strip, row, height in zip(strips, rows, heights):
+        strip.set_facecolor(painter.color("paper"))
+        shares = [chart.width for chart in row]
+        cells = strip.subplots(1, len(row), width_ratios=shares, squeeze=False)[0]
+        for axes, chart in zip(cells, row):
+            _draw_chart(axes, chart, painter, (width * chart.width / sum(shares), height))
+    return figure
+
+
+def _draw_chart(axes: Axes, chart: Chart, painter: Painter, inches: tuple[float, float]) -> None:
+    muted = painter.color("muted")
+    axes.set_facecolor(painter.color("paper"))
+    note = textwrap.fill(chart.note, max(10, int(inches[0] * 14)))
+    axes.set_title(
+        textwrap.fill(chart.title, max(10, int(inches[0] * 10))),
+        loc="left",
+        size=9.5,
+        weight="bold",
+        color=painter.color("ink"),
+        pad=7 + 10 * len(note.splitlines()) * bool(chart.marks),
+        **PLAIN,
+    )
+    style: dict[str, Any] = {"xycoords": "axes fraction", "size": 8, "color": muted, **PLAIN}
+    if not chart.marks:
+        axes.annotate(note or "Nothing to show yet.", (0.5, 0.5), ha="center", va="center", **style)
+        axes.set_axis_off()
+        return
+    if note:
+        axes.annotate(note, (0, 1), (0, 4), textcoords="offset points", va="bottom", **style)
+    entries = painter.paint(axes, chart, inches)
+    _scale_axes(axes, chart)
+    if chart.axes:
+        _dress_axes(axes, chart, painter, inches)
+    else:
+        axes.set_axis_off()
+    if entries and chart.legend:
+        _add_legend(axes, chart, entries, painter, inches[0])
+
+
+def _scale_axes(axes: Axes, chart: Chart) -> None:
+    # A log scale needs something above zero to show.
+    if chart.log_x and math.isfinite(axes.dataLim.minposx) and axes.dataLim.x1 > 0:
+        axes.set_xscale("log", nonpositive="clip")
+    if chart.log_y and math.isfinite(axes.dataLim.minposy) and axes.dataLim.y1 > 0:
+        axes.set_yscale("log", nonpositive="clip")
+    axes.margins(0.02 if chart.axes else 0.06, 0.06)
+    axes.autoscale_view()
+    for axis, ends, set_ends in (
+        (axes.xaxis, chart.x_range, axes.set_xlim),
+        (axes.yaxis, chart.y_range, axes.set_ylim),
+    ):
+        floor = 0 if axis.get_scale() == "log" else -math.inf
+        found = sorted(axis.get_view_interval())
+        low, high = (old if new is None or new <= floor else new for new, old in zip(ends, found))
+        set_ends((low, high) if low != high else found)
+    if chart.flip_y:
+        axes.invert_yaxis()
+    if chart.equal:
+        axes.set_aspect("equal", anchor="N" if chart.axes else "NW")
+
+
+def _dress_axes(axes: Axes, chart: Chart, painter: Painter, inches: tuple[float, float]) -> None:
+    muted, grid = painter.color("muted"), painter.color("grid")
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color(grid)
+    axes.tick_params(which="both", length=0, labelsize=8, labelcolor=muted)
+    axes.set_xlabel(chart.x, size=8.5, color=muted, **PLAIN)
+    axes.set_ylabel(chart.y, size=8.5, color=muted, **PLAIN)
+    axes.set_axisbelow(True)
+    images = [mark for mark in chart.marks if isinstance(mark, Image)]
+    if not images:
+        axes.grid(axis="x" if chart.y_ticks and not chart.x_ticks else "y", color=grid)
+    across = min(inches) if chart.equal else inches[0]
+    for axis, ticks, room in ((axes.xaxis, chart.x_ticks, across), (axes.yaxis, chart.y_ticks, 0)):
+        axis.set_minor_locator(ticker.NullLocator())
+        low, high = sorted(axis.get_view_interval())
+        if ticks is not None:
+            shown = {at: _shorten(label) for at, label in ticks.items() if low <= at <= high}
+            letters = max(map(len, shown.values()), default=0) + 1
+            slanted = bool(room) and letters > 4 and len(shown) * letters * 0.07 > room - 0.7
+            each = 0.2 if slanted else letters * 0.07
+            fitting = (room - 0.7) / each if room else (inches[1] - 0.8) / 0.125
+            kept = list(shown)[:: max(1, math.ceil(len(shown) / max(1, fitting)))]
+            slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+            axis.set_ticks(kept, [shown[at] for at in kept], **slant, **PLAIN)
+            continue
+        if axis.get_scale() == "log" and high > 4 * low:
+            steps = (1.0,) if high > 100 * low else (1.0, 2.0, 5.0)
+            axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=7))
+        else:
+            whole = any(image.matrix for image in images) or (chart.timeline and bool(room))
+            axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
+        digits = 2 + max(1, int(np.log10(max(abs(low), abs(high)) / (high - low)) + 1))
+        axis.set_major_formatter(lambda value, _, digits=digits: number(value, digits))
+
+
+def _shorten(label: str) -> str:
+    """The end of a long name, which is what tells layers apart."""
+    return label if len(label) <= 22 else "…" + label[-21:]
+
+
+def _add_legend(
+    axes: Axes, chart: Chart, entries: dict[str, Any], painter: Painter, inches: float
+) -> None:
+    labels = list(entries)
+    if len(labels) > MOST_LEGEND_ENTRIES:
+        labels = [labels[i] for i in np.linspace(0, len(labels) - 1, 6).astype(int)]
+    widest = max(len(_shorten(label)) for label in labels) * 0.062 + 0.42
+    # Under the chart, where it can hide no data.
+    below = 0.12 + chart.axes * (0.12 + 0.17 * bool(chart.x))
+    if chart.axes and any(label.get_rotation() for label in axes.get_xticklabels()):
+        below += 0.042 * max(len(label.get_text()) for label in axes.get_xticklabels())
+    legend = axes.legend(
+        [entries[label] for label in labels],
+        [" "] * len(labels),
+        loc="upper left",
+        bbox_to_anchor=(0, 0),
+        bbox_transform=axes.transAxes + _down(axes, below),
+        ncols=max(1, int((inches - 0.6) / widest)),
+        frameon=False,
+        fontsize=8,
+        labelcolor=painter.color("ink"),
+        borderaxespad=0,
+        borderpad=0,
+        handlelength=1.4,
+        handletextpad=0.5,
+        columnspacing=1.2,
+        labelspacing=0.25,
+    )
+    # Set afterwards, because matplotlib treats a label that starts with "_" as hidden.
+    for text, label in zip(legend.get_texts(), labels):
+        text.set(text=_shorten(label), **PLAIN)
+
+
+def _down(axes: Axes, inches: float) -> ScaledTranslation:
+    return ScaledTranslation(0, -inches, axes.figure.dpi_scale_trans)
