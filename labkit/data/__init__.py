@@ -1,0 +1,1 @@
+"""Batches, tables, treebanks and ready-made data sets."""

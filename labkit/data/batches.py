@@ -1,0 +1,144 @@
+"""One batch, and how arrays and the items of a loader become one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from labkit.data.trees import leaves, map_tree
+
+PARTS = ("x", "y", "sample_weight", "mask")
+
+
+class Batch(NamedTuple):
+    x: Any = None
+    y: Any = None
+    sample_weight: Any = None
+    mask: Any = None
+    indices: Tensor | None = None
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Batch:
+        """On the model's device, with floats in its dtype. Only inputs go below float32."""
+        wide = torch.promote_types(dtype, torch.float32)
+        x, *rest = self[:4]
+        if not isinstance(x, (Tensor, Mapping, tuple)) and hasattr(x, "to"):
+            x = x.to(device)  # a batch class of another library
+        moved = (place(part, device, wide) for part in rest)
+        return Batch._make((place(x, device, dtype), *moved, self.indices))
+
+
+def place(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    if isinstance(tree, torch.nn.utils.rnn.PackedSequence):  # its sizes must stay on the CPU
+        return tree.to(device)._replace(data=place(tree.data, device, dtype))
+    return map_tree(lambda t: t.to(device, dtype if t.is_floating_point() else t.dtype), tree)
+
+
+def count_rows(*trees: Any) -> int:
+    """The length of the first tensor that has one; 1 if there is none."""
+    for tensor in leaves(trees):
+        if tensor.ndim:
+            return tensor.shape[0]
+    return 1
+
+
+def take_rows(tree: Any, rows: slice, total: int) -> Any:
+    """A slice of each tensor that has `total` rows."""
+    return map_tree(lambda t: t[rows] if t.ndim and t.shape[0] == total else t, tree)
+
+
+def as_tensors(value: Any, name: str) -> Any:
+    """Arrays, lists and frames as tensors, sharing memory where they can."""
+    if value is None:
+        return None
+    if isinstance(value, Tensor):
+        return value.detach() if value.requires_grad else value
+    if isinstance(value, Mapping):
+        return {key: as_tensors(part, f"{name}[{key!r}]") for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(as_tensors(part, f"{name}[{i}]") for i, part in enumerate(value))
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(f"{name} is a masked array. Pass its values, and its mask as mask=.")
+    try:
+        array = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
+        if array.dtype == object and not any(isinstance(item, str) for item in array.flat):
+            array = np.array(array.tolist())  # a frame with columns of several number types
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of {name} differ in length. Pad them to one length and pass mask=, "
+            "or use a DataLoader with a collate function. Several inputs go in a tuple."
+        ) from error
+    if array.dtype.kind not in "biufc":
+        odd = next((item for item in array.flat if not isinstance(item, (int, float))), None)
+        odd = odd.item() if isinstance(odd, np.generic) else odd
+        raise ValueError(
+            f"{name} holds {odd!r} ({type(odd).__name__}), but numbers are expected. Number "
+            "string labels from 0, as np.unique(y, return_inverse=True)[1] does, or let "
+            "lk.Data.from_table encode a table."
+        )
+    if array.dtype.kind == "u" and array.itemsize > 1:  # torch can do little with these
+        array = array.astype(np.int64)
+    if not (array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0):
+        array = array.astype(array.dtype.newbyteorder("="))
+    return torch.from_numpy(array)
+
+
+def read_item(item: Any, convert: Callable[[Any], Mapping[str, Any]] | None) -> Batch:
+    """The batch in one item of a loader."""
+    if convert is not None:
+        item = convert(item)
+    if isinstance(item, Mapping) and "x" in item and set(item) <= set(PARTS):
+        parts = [item.get(name) for name in PARTS]
+    elif isinstance(item, (tuple, list)) and len(item) in (1, 2):
+        parts = list(item)
+    elif isinstance(item, (Tensor, np.ndarray)):
+        parts = [item]
+    else:
+        came = f"a {type(item).__name__}"
+        if isinstance(item, Mapping):
+            came = f"a dict with the keys {list(item)}"
+        elif isinstance(item, (tuple, list)):
+            came = f"{len(item)} values"
+        raise ValueError(
+            f"A batch came as {came}, but (x, y) or a dict of {', '.join(PARTS)} is expected. "
+            "Say which part is which: "
+            "lk.Data.from_loader(loader, batch=lambda item: {'x': ..., 'y': ...})."
+        )
+    return Batch(*(_loose(part, name) for part, name in zip(parts, PARTS)))
+
+
+def _loose(value: Any, name: str) -> Any:
+    """Like `as_tensors`, but a loader's inputs may hold anything that the model takes."""
+    if isinstance(value, Mapping):
+        return {key: _loose(part, f"{name}[{key!r}]") for key, part in value.items()}
+    if type(value) in (tuple, list) and any(isinstance(v, (Tensor, np.ndarray)) for v in value):
+        return tuple(_loose(part, name) for part in value)  # collating turns tuples into lists
+    if isinstance(value, (Tensor, np.ndarray)) or hasattr(value, "to_numpy"):
+        return as_tensors(value, name)
+    if isinstance(value, list) and value and isinstance(value[0], (int, float, list)):
+        try:
+            return as_tensors(value, name)
+        except ValueError:
+            return value
+    return value
+
+
+def check_weights(weights: Tensor, name: str) -> None:
+    bad = ~(torch.isfinite(weights) & (weights >= 0))
+    if bad.any():
+        position = bad.nonzero()[0].tolist()
+        raise ValueError(
+            f"{name} is {weights[tuple(position)].item()} at {position}, but weights must be "
+            "finite and not negative. To leave a sample out, give it the weight 0 or use mask=."
+        )
+
+
+def check_mask(mask: Tensor, name: str) -> None:
+    if mask.dtype != torch.bool and (bad := (mask != 0) & (mask != 1)).any():
+        raise ValueError(
+            f"{name} holds {mask[bad][0].item()}, but a mask holds only 1 or True (counts) and "
+            "0 or False (does not). Pass other factors as sample_weight=."
+        )

@@ -1,0 +1,300 @@
+"""Where a run stands in its data. Reading a batch never moves a cursor; `advance` does."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from labkit.data.batches import PARTS, Batch, read_item
+from labkit.data.data import Data
+from labkit.data.streams import CPU, Streams, derive_seed
+from labkit.data.trees import copy_tree, leaves, map_tree
+
+
+class Cursor:
+    """The cursor of a lab with no data: each step is an epoch of one empty batch."""
+
+    replayable = True
+    batch_size: int | None = None
+    fewest_rows = 1  # batch norm may need 2: a lone last row then joins the batch before it
+    device, dtype = CPU, torch.float32
+    seed = 0
+
+    def batch(self) -> Batch:
+        """The next batch, as tensors that the step may write to."""
+        return Batch()
+
+    def advance(self) -> bool:
+        """Move past that batch, and tell whether it ended an epoch."""
+        return True
+
+    def every_batch(self) -> Iterator[Batch]:
+        """One pass in a fixed order, for evaluation. It leaves the position alone."""
+        yield Batch()
+
+    def steps_left(self, epochs: int) -> int | None:
+        """The steps until that many more epochs have ended, if known."""
+        return epochs
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class RowCursor(Cursor):
+    """Arrays or a map-style Dataset. An epoch's order depends on its number and the seed alone."""
+
+    batch_size: int
+
+    def __init__(self, data: Data) -> None:
+        assert data.rows is not None and data.batch_size is not None
+        self.data, self.rows, self.batch_size = data, data.rows, data.batch_size
+        self.size = len(data)
+        self.epoch = self.offset = self.epoch_seed = 0
+        self._order: tuple[Any, Tensor, Tensor] | None = None
+        self._placed: tuple[Any, list[Any], bool] | None = None
+
+    def batch(self) -> Batch:
+        if self.offset == 0:
+            self.epoch_seed = self.seed  # a new seed waits for a new epoch
+        key = (self.epoch_seed, self.epoch, self.device)
+        if self._order is None or self._order[0] != key:
+            order = torch.arange(self.size)
+            if self.data.shuffle:
+                generator = torch.Generator().manual_seed(derive_seed(*key[:2]))
+                order = torch.randperm(self.size, generator=generator)
+            self._order = (key, self._beside_arrays(order), self.rows[order])
+        span = slice(self.offset, self._end())
+        return self._gather(self._order[1][span], self._order[2][span].clone())
+
+    def advance(self) -> bool:
+        self.offset = self._end()
+        if self.offset < self.size:
+            return False
+        self.epoch, self.offset = self.epoch + 1, 0
+        return True
+
+    def every_batch(self) -> Iterator[Batch]:
+        order = self._beside_arrays(torch.arange(self.size))
+        for positions, rows in zip(order.split(self.batch_size), self.rows.split(self.batch_size)):
+            yield self._gather(positions, rows.clone())
+
+    def steps_left(self, epochs: int) -> int:
+        def steps(rows: int) -> int:
+            return max(1, (rows - self.fewest_rows) // self.batch_size + 1)
+
+        return steps(self.size - self.offset) + (epochs - 1) * steps(self.size) if epochs else 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "offset": self.offset, "seed": self.epoch_seed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self.offset, self.epoch_seed = state["epoch"], state["offset"], state["seed"]
+
+    def _end(self) -> int:
+        end = self.offset + self.batch_size
+        return end if self.size - end >= self.fewest_rows else self.size
+
+    def _gather(self, positions: Tensor, rows: Tensor) -> Batch:
+        if self.data._dataset is not None:
+            return self.data._collate(rows).to(self.device, self.dtype)
+        arrays, ready = self._arrays()
+
+        def select(array: Tensor) -> Tensor:
+            return array.index_select(0, positions)
+
+        batch = Batch._make([a if a is None else map_tree(select, a) for a in arrays] + [rows])
+        return batch if ready else batch.to(self.device, self.dtype)
+
+    def _beside_arrays(self, order: Tensor) -> Tensor:
+        return order.to(next(leaves(self._arrays()[0]), order).device)
+
+    def _arrays(self) -> tuple[list[Any], bool]:
+        """The arrays, moved to an accelerator once if they fit; and whether batches are ready."""
+        if self._placed is None or self._placed[0] != (self.device, self.dtype):
+            batch = Batch._make([getattr(self.data, name) for name in PARTS] + [None])
+            tensors = list(leaves(batch))
+            if self.device != CPU and sum(t.nbytes for t in tensors) < _room(self.device):
+                arrays, ready = list(batch.to(self.device, self.dtype)[:4]), True
+            else:
+                arrays = [map_tree(Tensor.cpu, part) for part in batch[:4]]
+                floats = {t.dtype for t in tensors if t.is_floating_point()}
+                ready = self.device == CPU and floats <= {self.dtype}
+            self._placed = ((self.device, self.dtype), arrays, ready)
+        return self._placed[1], self._placed[2]
+
+
+def _room(device: torch.device) -> float:
+    """The bytes that data may take on an accelerator, leaving most of it to the model."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        return torch.cuda.mem_get_info(device)[0] / 4
+    return 2**30
+
+
+class _Pass:
+    """One pass over a loader, on random streams of its own, so that it can be repeated."""
+
+    def __init__(self, loader: Any, seed: int, number: int, starts: list[Tensor] | None) -> None:
+        self.loader, self.key = loader, (seed, number)
+        self.streams = Streams(derive_seed("loader", seed, number), others=_generators(loader))
+        if starts:
+            python, numpy, states = self.streams.get()
+            self.streams.set((python, numpy, [states[0], *starts]))
+        self.items: Iterator[Any] | None = None
+        self.fetched = 0
+        self.ahead: dict[int, Any] = {}  # by position: a copy of the item, or None past the end
+        self.broken = False
+
+    def item(self, position: int) -> Any:
+        """The item at a position that has not been left behind, or None past the end."""
+        self.ahead = {at: item for at, item in self.ahead.items() if at >= position - 1}
+        while self.fetched <= position:
+            self.broken = True  # an iterator that raises cannot be trusted to go on
+            with self.streams:
+                if self.items is None:
+                    self.items = _start(self.loader, self.key[1])
+                item = next(self.items, None)
+            if self.fetched >= position - 1:
+                self.ahead[self.fetched] = item
+            self.fetched, self.broken = self.fetched + 1, False
+        return self.ahead[position]
+
+    def reaches(self, position: int) -> bool:
+        return not self.broken and (position >= self.fetched or position in self.ahead)
+
+
+def _start(loader: Any, number: int) -> Iterator[Any]:
+    if isinstance(loader, DataLoader):
+        if hasattr(loader.sampler, "set_epoch"):
+            loader.sampler.set_epoch(number)
+        if loader.persistent_workers:  # they would carry their random state from pass to pass
+            loader = copy.copy(loader)
+            vars(loader).update(persistent_workers=False, _iterator=None)
+        return iter(loader)
+    items = loader() if callable(loader) and not hasattr(loader, "__iter__") else loader
+    # A source may fill the same tensors again, and one item is read ahead.
+    return map(_own_copy, items)
+
+
+def _own_copy(item: Any) -> Any:
+    """A copy of the arrays and containers in an item. Other objects are passed as they are."""
+    if isinstance(item, Tensor):
+        return item.detach().clone()
+    if isinstance(item, np.ndarray):
+        return item.copy()
+    if type(item) is dict:
+        return {key: _own_copy(value) for key, value in item.items()}
+    return type(item)(map(_own_copy, item)) if type(item) in (tuple, list) else item
+
+
+def _generators(loader: Any) -> list[torch.Generator]:
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    owners = (loader, getattr(loader, "sampler", None), sampler)
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
+
+
+class LoaderCursor(Cursor):
+    """Any iterable of batches. It goes back by starting the pass again and skipping ahead."""
+
+    def __init__(self, data: Data) -> None:
+        self.data, self.loader = data, data._loader
+        self.replayable = not isinstance(self.loader, Iterator)
+        self.number = self.position = self.epoch_steps = self.pass_seed = 0
+        self.starts = [generator.get_state() for generator in _generators(self.loader)]
+        self._pass: _Pass | None = None
+        self._last = False
+        self._held: list[Any] | None = None
+
+    def batch(self) -> Batch:
+        item = self._item(self.position)
+        if item is None and self.position and self.replayable:
+            self._next_pass()
+            item = self._item(0)
+        if item is None:
+            raise ValueError(
+                "The loader gave no batch: it is empty, or an iterator that has been used up. "
+                "To go through it more than once, pass a list, a DataLoader, or the function "
+                "that makes the generator."
+            )
+        batch = self._read(item)
+        if self.data._steps_per_epoch is None:
+            try:
+                self._last = self._item(self.position + 1) is None
+            except Exception:
+                if not self.replayable:
+                    raise
+                self._last = False  # the step that needs that batch meets the error again
+        return batch
+
+    def advance(self) -> bool:
+        self.position, self.epoch_steps = self.position + 1, self.epoch_steps + 1
+        ended = self._last or self.epoch_steps == self.data._steps_per_epoch
+        if self._last and self.replayable:
+            self._next_pass()
+        if ended:
+            self.epoch_steps = 0
+        return ended
+
+    def every_batch(self) -> Iterator[Batch]:
+        limit, loader = self.data._steps_per_epoch, self.loader
+        if not self.replayable:  # an iterator is read once, and kept
+            if self._held is None:
+                self._held = list(itertools.islice(_start(loader, 0), limit))
+            loader = self._held
+        items = _Pass(loader, self.seed, 0, self.starts)
+        for position in itertools.islice(itertools.count(), limit):
+            if (item := items.item(position)) is None:
+                return
+            yield self._read(item)
+
+    def steps_left(self, epochs: int) -> int | None:
+        try:
+            length = self.data._steps_per_epoch or len(self.loader)
+        except TypeError:
+            return None
+        return max(0, epochs * length - self.epoch_steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("number", "position", "epoch_steps", "pass_seed", "starts")
+        return {name: getattr(self, name) for name in names}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch_steps = state["epoch_steps"]
+        if self.replayable:  # an iterator goes on from where it is
+            self.number, self.position = state["number"], state["position"]
+            self.pass_seed, self.starts = state["pass_seed"], state["starts"]
+
+    def _item(self, position: int) -> Any:
+        if position == 0 and self.replayable:
+            self.pass_seed = self.seed
+        key, current = (self.pass_seed, self.number), self._pass
+        stale = current is None or current.key != key or not current.reaches(position)
+        if current is None or (stale and self.replayable):
+            seed = self.pass_seed if self.replayable else self.seed
+            current = self._pass = _Pass(self.loader, seed, self.number, self.starts)
+        return current.item(position)
+
+    def _next_pass(self) -> None:
+        assert self._pass is not None
+        self.starts = self._pass.streams.get()[2][1:]
+        self.number, self.position, self._pass = self.number + 1, 0, None
+
+    def _read(self, item: Any) -> Batch:
+        batch = read_item(_own_copy(item) if self.data._convert else item, self.data._convert)
+        return Batch._make(copy_tree(tuple(batch))).to(self.device, self.dtype)
+
+
+def open_cursor(data: Data | None) -> Cursor:
+    if data is None:
+        return Cursor()
+    return LoaderCursor(data) if data.rows is None else RowCursor(data)

@@ -1,0 +1,54 @@
+"""Tensors nested in tuples, lists and dicts, handled as one value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def map_tree(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """The same structure, with `function` applied to every tensor in it."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        return {key: map_tree(function, value) for key, value in tree.items()}
+    if isinstance(tree, (tuple, list)):
+        return _like(tree, [map_tree(function, value) for value in tree])
+    return tree
+
+
+def leaves(tree: Any) -> Iterator[Tensor]:
+    """Every tensor in the structure, in order."""
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, (Mapping, tuple, list)):
+        for value in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from leaves(value)
+
+
+def copy_tree(tree: Any) -> Any:
+    """A copy that shares neither memory nor a graph with the original."""
+    return map_tree(lambda tensor: tensor.detach().clone(), tree)
+
+
+def join_trees(trees: Sequence[Any]) -> Any:
+    """Stack the rows of equal structures. What has no rows to stack is taken from the last."""
+    last = trees[-1]
+    if isinstance(last, Tensor):
+        stackable = all(tree.ndim and tree.shape[1:] == last.shape[1:] for tree in trees)
+        return torch.cat(list(trees)) if stackable else last
+    if isinstance(last, Mapping):
+        keys = dict.fromkeys(key for tree in trees for key in tree)
+        return {key: join_trees([tree[key] for tree in trees if key in tree]) for key in keys}
+    if isinstance(last, (tuple, list)) and any(True for _ in leaves(last)):
+        return _like(last, [join_trees(parts) for parts in zip(*trees)])
+    return last
+
+
+def _like(sequence: Any, items: list[Any]) -> Any:
+    if hasattr(sequence, "_fields"):  # a named tuple
+        return type(sequence)(*items)
+    return tuple(items) if isinstance(sequence, tuple) else items
