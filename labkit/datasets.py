@@ -1,17 +1,27 @@
 """Ready-made data sets. Each docstring gives the credit, and says if it needs a download."""
 
-from __future__ import annotations
-
-import typing as _typing
-
-from labkit.data.images import digits
+from labkit.data.classics import breast_cancer, diabetes, penguins, wine
+from labkit.data.images import digits, fashion_mnist, mnist
+from labkit.data.sequences import names, running_sum
 from labkit.data.toys import bumps, circle, gaussians, moons, plane, spiral, xor
+from labkit.data.treebanks import treebank
 
-__all__ = ["bumps", "circle", "digits", "gaussians", "moons", "plane", "spiral", "treebank", "xor"]
-
-
-def treebank(name: str | None = None) -> _typing.Any:
-    """A treebank by name, or a small generated one that needs no network."""
-    from labkit.data import treebanks
-
-    return treebanks.treebank(name)
+__all__ = [
+    "breast_cancer",
+    "bumps",
+    "circle",
+    "diabetes",
+    "digits",
+    "fashion_mnist",
+    "gaussians",
+    "mnist",
+    "moons",
+    "names",
+    "penguins",
+    "plane",
+    "running_sum",
+    "spiral",
+    "treebank",
+    "wine",
+    "xor",
+]

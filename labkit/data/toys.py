@@ -12,6 +12,7 @@ from numbers import Integral, Real
 import numpy as np
 
 from labkit.data.data import Data
+from labkit.data.naming import with_names
 
 Points = tuple[np.ndarray, np.ndarray]  # [rows, 2], and labels [rows] or values [rows, 1]
 Draw = Callable[[int, float, np.random.Generator], Points]
@@ -39,11 +40,7 @@ def _build(
         validation=validation,
         split_seed=split_seed,
     )
-    for part in (data, data.validation):
-        if part is not None:
-            part.features = ["x1", "x2"]
-            part.classes = ["0", "1"] if labelled else None
-    return data
+    return with_names(data, features=["x1", "x2"], classes="01" if labelled else ())
 
 
 def _polar(radius: np.ndarray, angle: np.ndarray) -> np.ndarray:

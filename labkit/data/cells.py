@@ -1,0 +1,260 @@
+"""From a column of text to numbers, dates, truth values or tidy text."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+TEXT = np.dtypes.StringDType()  # 16 bytes for a short cell, where a Python string takes 60
+
+MISSING = {
+    *("", "?", ".", "..", "...", "NA", "na", "N/A", "n/a", "N/a", "N.A.", "n.a.", "<NA>", "\\N"),
+    *("NaN", "nan", "NAN", "-nan", "NaT", "NULL", "null", "Null", "(null)", "#N/A", "#NA"),
+    *("#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"),
+}
+DASHES = {"-", "--", "---", "–", "—", "−"}  # missing too, unless the column has "+" as well
+NO_NUMBER = {"none", "nil", "missing", "unknown", "n.d.", "nd", "na", "n/a", "??", "*"} | DASHES
+
+_CURRENCY = r"(?:US|R|A|C)?[$€£¥₹₩]"
+_UNIT = r"%|‰|°[CF]?|[mckµμ]?m[23]?|[mkµμ]?g|m?[lL]|m?s|min|h|lbs?|oz|ft|km/h|mph|kWh?|[KMGT]B"
+NUMBER = re.compile(
+    rf"(?P<open>\()?(?P<sign>[-+])?(?:(?P<before>{_CURRENCY}) ?(?P<late_sign>-)?)?"
+    r"(?P<digits>[.,]?\d(?:[\d.,]|[ '’](?=\d{3}(?!\d)))*)(?P<exponent>[eE][-+]?\d+)?"
+    rf"(?: ?(?P<unit>{_CURRENCY}|{_UNIT})| (?P<word>[^\W\d_]{{1,12}}(?:/\w+)?))?"
+    r"(?(open)\)|(?P<last_sign>-)?)",
+    re.ASCII,
+)
+DIGITS = {  # by decimal mark; the digits before it may be grouped as 1,234,567 or as 12,34,567
+    ".": re.compile(r"(\d*|[1-9]\d{0,2}([, '’]\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d*)?"),
+    ",": re.compile(r"(\d*|[1-9]\d{0,2}([. '’]\d{3})+)(,\d*)?"),
+}
+_TIME = r"(?:[T ]\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])? ?(?:Z|[-+]\d\d:?\d\d)?)?"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+CLEAR_DATE = re.compile(
+    rf"(?:\d{{4}}([-/.])\d\d?\1\d\d?|\d\d?[ -]{_MONTH}[ -]\d{{4}}|{_MONTH} \d\d?,? \d{{4}}){_TIME}"
+)
+YEAR_LAST_DATE = re.compile(rf"(\d\d?)(?:[-/.](\d\d?)[-/.]\d{{4}}|/(\d\d?)/\d\d){_TIME}")
+
+
+def tidy(text: str) -> str:
+    """Without stray spaces or invisible marks, and with accents in one form."""
+    if not text.isascii():
+        text = re.sub("[\ufeff\u200b]", "", re.sub("[\xa0\u2009\u202f]", " ", text))
+        text = unicodedata.normalize("NFC", text)
+    return text.strip("\0").strip()
+
+
+def match_number(word: str) -> re.Match[str] | None:
+    if not word.isascii():  # full-width digits, and the typographic minus
+        word = unicodedata.normalize("NFKC", word).replace("−", "-").replace("–", "-")
+    return NUMBER.fullmatch(word)
+
+
+def is_missing(word: str) -> bool:
+    return word in MISSING or word.lower() in NO_NUMBER
+
+
+def is_value(word: str) -> bool:
+    """Whether a cell looks like a number or a date, rather than a name."""
+    return bool(match_number(word) or CLEAR_DATE.fullmatch(word) or YEAR_LAST_DATE.fullmatch(word))
+
+
+def numbers_of(words: Sequence[str], decimal: str) -> tuple[list[str], str] | None:
+    """The words as Python writes numbers, and their common unit; None if they are not numbers."""
+    numbers, units = [], set()
+    for word in words:
+        match = match_number(word)
+        if match is None and word.lower().lstrip("+-") in ("inf", "infinity"):
+            numbers.append(word)
+            continue
+        if match is None or not DIGITS[decimal].fullmatch(match["digits"]):
+            return None
+        units.add((match["before"] or "") + (match["unit"] or match["word"] or ""))
+        negative = match["open"] or "-" in match.group("sign", "late_sign", "last_sign")
+        digits = re.sub(rf"[^\d{decimal}]", "", match["digits"]).replace(",", ".")
+        numbers.append("-" * bool(negative) + digits + (match["exponent"] or ""))
+    return (numbers, "".join(units)) if len(units) <= 1 else None
+
+
+def _number_column(cells: np.ndarray, present: np.ndarray) -> pd.Series:
+    """Whole numbers stay exact; raises ValueError if the cells are not plain numbers."""
+    try:
+        whole = cells.astype(np.int64)
+    except (ValueError, OverflowError):
+        values = np.full(len(present), np.nan)
+        values[present] = cells.astype(np.float64)
+        return pd.Series(values)
+    column = np.zeros(len(present), dtype=np.int64)
+    column[present] = whole
+    if present.all():
+        return pd.Series(column)
+    if np.abs(whole).max(initial=0) > 2**53:
+        return pd.Series(pd.arrays.IntegerArray(column, ~present))
+    return pd.Series(np.where(present, column, np.nan))
+
+
+def text_column(cells: np.ndarray) -> pd.Series:
+    codes, distinct = pd.factorize(cells.astype(object))
+    words = [tidy(word) for word in distinct]
+    marks = MISSING if "+" in words else MISSING | DASHES
+    kept = np.array([np.nan if word in marks else word for word in words], dtype=object)
+    return pd.Series(kept[codes])
+
+
+@dataclass
+class Reader:
+    """Types the columns of one table, where each may settle how the others are to be read."""
+
+    place: Callable[[int], str]  # names a row in a message
+    decimal: str | None = None
+    day_first: bool | None = None
+    semicolons: bool = False  # usual where the comma is the decimal mark
+    units: dict[str, str] = field(default_factory=dict)
+    _marks: set[str] = field(default_factory=set)  # decimal marks that some column has proved
+    _orders: set[bool] = field(default_factory=set)  # likewise for day_first
+
+    def read(self, columns: dict[str, np.ndarray]) -> dict[str, pd.Series]:
+        first = {name: self._column(name, cells, last=False) for name, cells in columns.items()}
+        return {
+            name: self._settled(name, columns[name]) if column is None else column
+            for name, column in first.items()
+        }
+
+    def _settled(self, name: str, cells: np.ndarray) -> pd.Series:
+        column = self._column(name, cells, last=True)
+        assert column is not None
+        return column
+
+    def _column(self, name: str, cells: np.ndarray, last: bool) -> pd.Series | None:
+        """None asks to wait for the other columns, unless this is the `last` try."""
+        if (plain := self._plain_numbers(cells)) is not None:
+            return plain
+        codes, distinct = pd.factorize(cells.astype(object))
+        words = np.array([tidy(word) for word in distinct], dtype=object)
+        present = np.array([not is_missing(word) for word in words], dtype=bool)
+        values = words[present].tolist()
+
+        def cite(word: str) -> str:
+            row = int(np.argmax(words[codes] == word))
+            return f"Column {name!r} has {word!r} in {self.place(row)}"
+
+        column: pd.Series | None
+        if not values:
+            text = text_column(cells)
+            return text if text.notna().any() else pd.Series(np.full(len(cells), np.nan))
+        if readings := self._readings(values):
+            if (mark := self._decimal_mark(values, readings, cite, last)) is None:
+                return None
+            numbers, self.units[name] = readings[mark]
+            column = _number_column(np.array(numbers, dtype=TEXT), present)
+        elif all(CLEAR_DATE.fullmatch(word) or YEAR_LAST_DATE.fullmatch(word) for word in values):
+            if (day_first := self._date_order(values, cite, last)) is None:
+                return None
+            dates = _dates(values, day_first)
+            if dates.isna().any():
+                return text_column(cells)
+            column = dates.set_axis(np.flatnonzero(present)).reindex(range(len(words)))
+        elif all(word.lower() in ("true", "false") for word in words if word not in MISSING):
+            truth = np.array([word.lower() == "true" for word in words])
+            column = pd.Series(truth if present.all() else pd.arrays.BooleanArray(truth, ~present))
+        else:
+            return text_column(cells)
+        return column.take(codes).reset_index(drop=True)
+
+    def _plain_numbers(self, cells: np.ndarray) -> pd.Series | None:
+        """The usual column, read with no loop in Python."""
+        present = (cells != "") & (cells != "NA") & (cells != "?")
+        numbers = cells[present]
+        try:
+            column = _number_column(numbers, present)
+        except ValueError:
+            return None
+        if (np.strings.find(numbers, "_") >= 0).any():  # Python would read 1_2 as 12
+            return None
+        points = np.strings.find(numbers, ".")
+        if (points < 0).all():
+            return column
+        decimals = (np.strings.str_len(numbers).astype(np.int64) - points - 1)[points >= 0]
+        if self.decimal == "," or (decimals == 3).all():  # the points may group thousands
+            return None
+        self._marks.add(".")
+        return column
+
+    def _readings(self, values: list[str]) -> dict[str, tuple[list[str], str]]:
+        readings = {mark: numbers_of(values, mark) for mark in ".,"}
+        return {mark: reading for mark, reading in readings.items() if reading is not None}
+
+    def _decimal_mark(
+        self,
+        values: list[str],
+        readings: dict[str, tuple[list[str], str]],
+        cite: Callable[[str], str],
+        last: bool,
+    ) -> str | None:
+        if len(readings) == 1:
+            self._marks.update(readings)
+            return next(iter(readings))
+        pairs = zip(values, readings["."][0], readings[","][0])
+        doubt = next((triple for triple in pairs if triple[1] != triple[2]), None)
+        if doubt is None or self.decimal:
+            return self.decimal or "."
+        if not last:
+            return None
+        word, with_point, with_comma = doubt
+        if "." in word and not self.semicolons and "," not in self._marks:
+            return "."
+        if len(self._marks) == 1:
+            return next(iter(self._marks))
+        raise ValueError(
+            f"{cite(word)}, which could mean {with_point} or {with_comma}. Name the decimal mark: "
+            "lk.read_table(path, decimal='.') or decimal=','."
+        )
+
+    def _date_order(self, values: list[str], cite: Callable[[str], str], last: bool) -> bool | None:
+        if self.day_first is not None:
+            return self.day_first
+        matches = [match for word in values if (match := YEAR_LAST_DATE.fullmatch(word))]
+        pairs = {match[0]: (int(match[1]), int(match[2] or match[3])) for match in matches}
+        proofs = {
+            first > 12: word for word, (first, second) in pairs.items() if max(first, second) > 12
+        }
+        if len(proofs) == 2:
+            raise ValueError(
+                f"{cite(proofs[True])}, with the day first, but also {proofs[False]!r}, with the "
+                "month first. Write all dates in one way, best as 2024-01-31."
+            )
+        self._orders.update(proofs)
+        doubts = [word for word, (first, second) in pairs.items() if first != second]
+        if proofs or not doubts:
+            return next(iter(proofs), True)
+        if not last:
+            return None
+        if len(self._orders) == 1:
+            return next(iter(self._orders))
+        raise ValueError(
+            f"{cite(doubts[0])}, where the day or the month may come first. Say which: "
+            "lk.read_table(path, day_first=True) or day_first=False."
+        )
+
+
+def _dates(words: list[str], day_first: bool) -> pd.Series:
+    """Times with an offset are turned to UTC; what is no real date becomes NaT."""
+
+    def year_first(word: str) -> str:
+        match = re.fullmatch(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(?!\d)(.*)", word)
+        if match is None:
+            return word
+        day, month = match.group(1, 2) if day_first else match.group(2, 1)
+        century = "" if len(match[3]) == 4 else "20" if match[3] < "69" else "19"  # as in POSIX
+        return f"{century}{match[3]}-{month:0>2}-{day:0>2}{match[4]}"
+
+    texts = pd.Series([year_first(word) for word in words], dtype=object)
+    dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
+    if (other := dates.isna() & texts.str.contains("[A-SU-Ya-z]")).any():  # month names, AM, PM
+        dates[other] = pd.to_datetime(texts[other], format="mixed", errors="coerce", utc=True)
+    return dates.dt.tz_localize(None)

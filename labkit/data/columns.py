@@ -1,0 +1,208 @@
+"""How one column of a table becomes numbers for a model: learned once, then only applied."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from labkit.data.cells import is_missing, match_number, numbers_of
+
+Place = Callable[[int], str]  # names the row that has this label in a column's index
+
+MAX_CATEGORIES = 1000
+FEW = 20  # up to so many different texts are categories, even if no two rows share one
+ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|index|idx|row|key|no|nr|number)\W*$|^unnamed|^#$)|[a-z]I[Dd]$"
+)
+
+
+@dataclass
+class Number:
+    """(value - mean) / scale, with `fill` in the gaps. A date counts as its days since 1970."""
+
+    name: str
+    fill: float
+    mean: float
+    scale: float
+    dates: bool = False
+    unit: str = ""
+
+    @classmethod
+    def learn(cls, column: pd.Series, place: Place, unit: str = "") -> Number:
+        values = _floats(column, place)
+        fill = float(np.nanmedian(values))
+        values[np.isnan(values)] = fill
+        size = float(np.abs(values).max()) or 1.0  # dividing first keeps the squares finite
+        mean, scale = size * float((values / size).mean()), size * float((values / size).std())
+        return cls(str(column.name), fill, mean, scale or 1.0, column.dtype.kind == "M", unit)
+
+    @property
+    def features(self) -> list[str]:
+        return [self.name]
+
+    def write(self, column: pd.Series, place: Place, out: np.ndarray) -> None:
+        """Fill `out`, [rows, 1]."""
+        if (
+            column.notna().any()
+            and not is_text(column)
+            and (column.dtype.kind == "M") != self.dates
+        ):
+            then, now = ("dates", "numbers") if self.dates else ("numbers", "dates")
+            raise ValueError(f"Column {self.name!r} held {then} in training, but has {now} here.")
+        values = _floats(column, place)
+        out[:, 0] = (np.where(np.isnan(values), self.fill, values) - self.mean) / self.scale
+
+    def restore(self, values: np.ndarray) -> np.ndarray:
+        values = values * self.scale + self.mean
+        return pd.to_datetime(values, unit="D").round("s").to_numpy() if self.dates else values
+
+
+@dataclass
+class Category:
+    """One place for each value. A gap, or a value that training did not see, has none."""
+
+    name: str
+    values: list[Any]
+    dates: bool = False
+
+    @classmethod
+    def learn(cls, column: pd.Series, merge_spellings: bool) -> Category:
+        counts = column.value_counts(sort=False)
+        if len(counts) > MAX_CATEGORIES:
+            raise ValueError(
+                f"Column {column.name!r} has {len(counts):,} different values, and the limit is "
+                f"{MAX_CATEGORIES:,} categories. Group the rare ones, or drop the column."
+            )
+        commonest_first = sorted(counts.items(), key=lambda item: (-item[1], str(item[0])))
+        kept: dict[Any, Any] = {}
+        for value, _ in commonest_first:
+            kept.setdefault(_spelling(value) if merge_spellings else value, _plain(value))
+        return cls(str(column.name), sorted(kept.values()), column.dtype.kind == "M")
+
+    @property
+    def features(self) -> list[str]:
+        return [f"{self.name}={value}" for value in self.values]
+
+    def codes(self, column: pd.Series) -> np.ndarray:
+        """Each row's position in `values`, or -1."""
+        codes, distinct = pd.factorize(column)
+        exact = {str(value): code for code, value in enumerate(self.values)}
+        alike = {_meaning(value): code for code, value in enumerate(self.values)}
+        known = [exact.get(str(_plain(v)), alike.get(_meaning(v), -1)) for v in distinct]
+        return np.array([*known, -1], dtype=np.int64)[codes]  # a gap's code is -1
+
+    def write(self, column: pd.Series, place: Place, out: np.ndarray) -> None:
+        """Set one of each row's zeros in `out`, [rows, values], to 1."""
+        codes = self.codes(column)
+        rows = np.flatnonzero(codes >= 0)
+        out[rows, codes[rows]] = 1
+
+    def restore(self, codes: np.ndarray) -> np.ndarray:
+        text = isinstance(self.values[0], str)
+        return np.array(self.values, dtype=object if text else None)[codes]
+
+
+Column = Number | Category
+
+
+def is_text(column: pd.Series) -> bool:
+    return column.dtype.kind not in "biufM"
+
+
+def _plain(value: Any) -> Any:
+    """A category as JSON can hold it; 3.0 is 3, since one gap makes a whole column float."""
+    if isinstance(value, pd.Timestamp):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    value = value.item() if isinstance(value, np.generic) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _spelling(value: Any) -> Any:
+    """The same for `Cat`, `cat` and `cat.`, but not for codes like `Aa` and `aa`."""
+    if not isinstance(value, str):
+        return value
+    folded = " ".join(unicodedata.normalize("NFKC", value).casefold().removesuffix(".").split())
+    return folded if len(folded) > 2 or folded == "no" else value
+
+
+def _meaning(value: Any) -> Any:
+    """Also the same for `07` and 7, and for `TRUE` and True: another file may type them so."""
+    text = str(_plain(value))
+    return float(text) if re.fullmatch(r"-?\d{1,15}(\.\d+)?", text) else _spelling(text)
+
+
+def _floats(column: pd.Series, place: Place) -> np.ndarray:
+    if is_text(column) and column.notna().any():
+        raise ValueError(_not_numbers(column, place) + " Mend it, or leave the cell empty.")
+    if column.dtype.kind == "M":
+        column = (column - pd.Timestamp("1970-01-01").as_unit("s")) / pd.Timedelta(days=1)
+    values = column.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
+    if np.isinf(values).any():
+        row = column.index[np.isinf(values).argmax()]
+        raise ValueError(
+            f"Column {column.name!r} has an infinite value in {place(row)}. Put a number there, "
+            "or leave the cell empty."
+        )
+    return values
+
+
+def _not_numbers(column: pd.Series, place: Place) -> str:
+    """Name the first cell that is not written as most of the column's numbers are."""
+    first_rows = column.dropna().drop_duplicates()
+    words = [word for word in first_rows.iloc[:10_000] if not is_missing(word)]
+
+    def unit(word: str, mark: str) -> str | None:
+        reading = numbers_of([word], mark)
+        return reading[1] if reading else None
+
+    styles = pd.Series([(mark, unit(word, mark)) for word in words for mark in ".,"], dtype=object)
+    mark, usual = next((s for s in styles.value_counts().index if s[1] is not None), (".", ""))
+    row, word = next(
+        (
+            item
+            for item in first_rows.items()
+            if not is_missing(item[1]) and unit(item[1], mark) != usual
+        ),
+        next(iter(first_rows.items())),
+    )
+    return (
+        f"Column {column.name!r} should hold numbers, all written alike, but {place(row)} has "
+        f"{word!r}."
+    )
+
+
+def check_text(column: pd.Series, place: Place) -> None:
+    """Refuse a column of numbers that a few stray cells have turned into text."""
+    counts = column.dropna().iloc[:10_000].value_counts()
+    counts = counts[[not is_missing(word) for word in counts.index]]
+    numeric = np.array([match_number(word) is not None for word in counts.index], dtype=bool)
+    bare = np.array([re.fullmatch(r"[-+]?[\d.,]+", word) is not None for word in counts.index])
+    stray_words = (
+        counts[bare].sum() > counts.sum() / 2 and (~numeric).sum() <= 5 if len(counts) else False
+    )
+    mixed_styles = len(counts) > FEW and counts[numeric].sum() >= 0.9 * counts.sum()
+    if stray_words or mixed_styles:
+        raise ValueError(
+            f"{_not_numbers(column, place)} Mend it or leave the cell empty; or, if these are "
+            f"categories, say categorical=[{column.name!r}]."
+        )
+
+
+def looks_like_ids(column: pd.Series) -> bool:
+    """Text that hardly repeats; whole numbers that count the rows, or that are named as ids."""
+    present = column.dropna()
+    distinct = present.nunique()
+    if is_text(column):
+        return distinct > FEW and distinct > len(present) / 2
+    if column.dtype.kind not in "iuf" or distinct < 3 or (present % 1 != 0).any():
+        return False
+    if distinct < len(present):
+        return distinct > max(FEW, len(present) / 3) and bool(ID_NAME.search(str(column.name)))
+    counts_rows = float(present.max()) - float(present.min()) < 1.1 * distinct
+    return counts_rows or bool(ID_NAME.search(str(column.name)))

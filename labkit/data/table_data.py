@@ -1,0 +1,251 @@
+"""`Data` made from a table, which remembers how, and so can answer about new tables."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from labkit.data.columns import Category, check_text, is_text
+from labkit.data.data import Data
+from labkit.data.splits import stratified_split
+from labkit.data.table_encoding import Encoding, describe, learn_inputs, learn_target
+from labkit.data.table_sources import Source, listed, open_source
+
+SHOWN_COLUMNS = 60
+QUANTILES = 10  # a numeric target is stratified by these
+
+
+@dataclass
+class _Report:
+    headline: str
+    columns: list[tuple[str, str, str]]  # name, role, what was done
+    notes: list[str]
+
+
+class TableData(Data):
+    """Rows of a table, encoded for a model. `table` holds the same rows as they were read."""
+
+    def __init__(
+        self,
+        frame: pd.DataFrame,
+        source: Source,
+        encoding: Encoding,
+        batch_size: int,
+        validation: TableData | None = None,
+    ) -> None:
+        x, y = encoding.x(frame, source.place), encoding.y(frame, source.place)
+        super().__init__(x, y, batch_size=batch_size, validation=validation)
+        self.table = frame.set_axis(source.index[frame.index])
+        self.features, self.classes = encoding.features, encoding.classes
+        self._encoding = encoding
+        self._report = _Report(f"{len(frame):,} rows, {x.shape[1]:,} features", [], [])
+
+    def _encode(self, x: Any) -> Any:
+        if not _is_table(x):
+            return super()._encode(x)
+        source = open_source(x)
+        frame = self._encoding.select(source, with_targets=False)
+        return super()._encode(self._encoding.x(frame, source.place))
+
+    def _decode(self, outputs: Any, x: Any) -> Any:
+        if not _is_table(x):
+            return outputs
+        answers = self._encoding.answers(outputs)
+        if len(answers) == 1:
+            return next(iter(answers.values()))
+        return pd.DataFrame(answers, index=x.index if isinstance(x, pd.DataFrame) else None)
+
+    def _for_evaluation(self, data: Any) -> Any:
+        """Another table must be scaled as the training rows were, not by its own figures."""
+        if isinstance(data, TableData) and data._encoding != self._encoding:
+            data = data.table
+        return _encoded(data, self._encoding, self.batch_size) if _is_table(data) else data
+
+    def _state(self) -> dict[str, Any]:
+        return self._encoding.state()
+
+    def _load_state(self, state: Mapping[str, Any]) -> None:
+        """Take over the saved scaling: the saved weights are right for no other."""
+        saved = Encoding.from_state(state)
+        if saved == self._encoding:
+            return
+        _check_same(saved, self._encoding)
+        parts = [part for part in (self, self.validation) if isinstance(part, TableData)]
+        anew = [_encoded(part.table, saved, part.batch_size) for part in parts]
+        for part, new in zip(parts, anew):
+            part.x, part.y, part._encoding = new.x, new.y, saved
+        self._report.notes.append("A checkpoint's scaling has replaced the figures above.")
+
+    def __repr__(self) -> str:
+        report = self._report
+        shown = report.columns[:SHOWN_COLUMNS]
+        width = min(30, max((len(name) for name, _, _ in shown), default=0))
+        rows = [f"  {name:<{width}}  {role:<8}  {done}" for name, role, done in shown]
+        return "\n".join([f"Table data: {report.headline}", *rows, *report.notes])
+
+    def _repr_html_(self) -> str:
+        def cells(tag: str, texts: Iterable[str]) -> str:
+            row = "".join(f'<{tag} style="text-align:left">{html.escape(t)}</{tag}>' for t in texts)
+            return f"<tr>{row}</tr>"
+
+        report = self._report
+        rows = "".join(cells("td", column) for column in report.columns[:SHOWN_COLUMNS])
+        head = cells("th", ["column", "role", "what was done"])
+        table = f"<table><thead>{head}</thead><tbody>{rows}</tbody></table>" if rows else ""
+        notes = "".join(f"<div>{html.escape(note)}</div>" for note in report.notes)
+        # The classes keep MathJax from typesetting a name with dollar signs.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<div><b>Table data:</b> {report.headline}</div>{table}{notes}</div>"
+        )
+
+
+def from_table(
+    source: Any,
+    target: Any,
+    *,
+    categorical: Any = (),
+    batch_size: int = 32,
+    validation: Any = 0.2,
+    split_seed: int = 0,
+) -> TableData:
+    """See `Data.from_table`."""
+    table = open_source(source)
+    targets = list(dict.fromkeys(table.find(name, "the target") for name in _names(target)))
+    if not targets:
+        raise ValueError(f"Name a target: one or more of {listed(table.columns)}.")
+    listed_labels = {table.find(name, "listed in categorical") for name in _names(categorical)}
+    listed_labels |= table.categorical
+    whole = table.typed()
+    for name in table.columns:
+        if name not in listed_labels and is_text(whole[name]):
+            check_text(whole[name], table.place)
+    frame = _with_targets(whole, targets)
+
+    if _is_table(validation) or isinstance(validation, TableData) or validation in (None, 0):
+        held_out = np.zeros(len(frame), dtype=bool)
+    else:
+        held_out = _split(frame, targets, listed_labels, validation, split_seed)
+    training = frame[~held_out]
+    outputs = [
+        learn_target(training[name], name in listed_labels, table.place, table.units.get(name, ""))
+        for name in targets
+    ]
+    inputs, left_out = learn_inputs(training.drop(columns=targets), listed_labels, table)
+    encoding = Encoding(inputs, outputs)
+    encoding.check_size(len(frame))
+
+    rest = None
+    if held_out.any():
+        rest = TableData(frame[held_out], table, encoding, batch_size)
+    elif isinstance(validation, TableData):
+        rest = _encoded(validation.table, encoding, batch_size)
+    elif _is_table(validation):
+        rest = _encoded(validation, encoding, batch_size)
+    data = TableData(training, table, encoding, batch_size, rest)
+    data._report = _report(data, frame, left_out, len(whole) - len(frame), table.notes)
+    return data
+
+
+def _names(names: Any) -> list[Any]:
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+
+
+def _is_table(x: Any) -> bool:
+    rows = isinstance(x, list) and bool(x) and isinstance(x[0], Mapping)
+    kinds = (str, os.PathLike, pd.DataFrame, pd.Series, Mapping)
+    return rows or isinstance(x, kinds) or hasattr(x, "read")
+
+
+def _with_targets(frame: pd.DataFrame, targets: list[str]) -> pd.DataFrame:
+    if frame.empty:
+        raise ValueError("The table has column names, but no rows.")
+    complete = frame.dropna(subset=targets)
+    if complete.empty:
+        raise ValueError(f"The table has no rows with a value for the target {listed(targets)}.")
+    return complete
+
+
+def _encoded(table: Any, encoding: Encoding, batch_size: int) -> TableData:
+    source = open_source(table)
+    frame = encoding.select(source, with_targets=True)
+    targets = [target.name for target in encoding.targets]
+    return TableData(_with_targets(frame, targets), source, encoding, batch_size)
+
+
+def _split(
+    frame: pd.DataFrame, targets: list[str], categorical: set[str], fraction: Any, seed: int
+) -> np.ndarray:
+    if not isinstance(fraction, Real) or not 0 < float(fraction) < 1:
+        got = repr(fraction) if isinstance(fraction, Real) else f"a {type(fraction).__name__}"
+        raise ValueError(
+            f"validation must be a fraction between 0 and 1, another table, or None; got {got}."
+        )
+    labels = [name for name in targets if name in categorical or is_text(frame[name])]
+    strata = np.zeros(len(frame), dtype=np.int64)
+    for name in labels:
+        classes = Category.learn(frame[name], merge_spellings=name not in categorical)
+        strata = pd.factorize(strata * len(classes.values) + classes.codes(frame[name]))[0]
+    if not labels:
+        ranks = frame[targets[0]].rank(method="min").to_numpy(dtype=np.int64) - 1
+        strata = ranks * min(QUANTILES, max(1, len(frame) // 5)) // len(frame)
+        if frame[targets[0]].nunique() <= min(QUANTILES, len(frame) // 2):
+            strata = ranks
+    held_out = stratified_split(strata, float(fraction), seed)
+    if not held_out.any():
+        raise ValueError(
+            f"No two of the {len(frame):,} rows share a value of {listed(targets)}, so none can "
+            "be spared for validation. Add rows, choose another target, or say validation=None."
+        )
+    return held_out
+
+
+def _check_same(saved: Encoding, own: Encoding) -> None:
+    def outputs(encoding: Encoding) -> list[str]:
+        return [feature for target in encoding.targets for feature in target.features]
+
+    for kind, there, here in [
+        ("features", saved.features, own.features),
+        ("targets", outputs(saved), outputs(own)),
+    ]:
+        if there != here:
+            difference = sorted(set(there) ^ set(here))
+            how = f"only one has {listed(difference, 5)}" if difference else "their order differs"
+            raise ValueError(
+                f"The checkpoint's table has other {kind} than this lab's: {how}. Build the lab "
+                "from the table that it was trained on, with the same split."
+            )
+
+
+def _report(
+    data: TableData, frame: pd.DataFrame, left_out: dict[str, str], dropped: int, notes: list[str]
+) -> _Report:
+    encoding = data._encoding
+    held_out = 0 if data.validation is None else len(data.validation)
+    headline = (
+        f"{len(data):,} training rows, {held_out:,} validation rows, {dropped:,} dropped"
+        f"{' for a missing target' if dropped else ''}; {len(encoding.features):,} features"
+    )
+    columns = [(c.name, "target", describe(c, frame[c.name], True)) for c in encoding.targets]
+    others = {name: (name, "left out", why) for name, why in left_out.items()}
+    for column in encoding.inputs:
+        others[column.name] = (column.name, "input", describe(column, frame[column.name], False))
+    columns += [others[name] for name in frame.columns if name in others]
+    notes = list(notes)
+    if hidden := columns[SHOWN_COLUMNS:]:
+        flagged = [name for name, role, done in hidden if role == "left out" or "row id" in done]
+        notes.insert(
+            0,
+            f"And {len(hidden):,} more columns."
+            + (f" Left out or like row ids: {listed(flagged)}." if flagged else ""),
+        )
+    return _Report(headline, columns, notes)

@@ -1,0 +1,216 @@
+"""Where the table is among a file's rows: below titles, above totals and footnotes."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from labkit.data.cells import TEXT, is_missing, is_value, tidy
+from labkit.data.table_files import SAMPLE_ROWS, Row, check_size
+
+CHUNK_CELLS = 100_000  # so many are Python strings at a time
+TAIL_ROWS = 20
+TOTAL = re.compile(r"((grand )?totals?|totale|totaal|sum|summe|gesamt|итого|合计|合計):?", re.I)
+FOOTNOTE = re.compile(r"[#*©]|```|(sources?|notes?)\b|[^:]+: |\(\d+ rows?", re.I)
+
+
+def find_table(
+    rows: Iterable[Row], header_line: int | None, notes: list[str]
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Columns of text by name, and each row's line. What is left out is added to `notes`."""
+    filled = (row for row in rows if "".join(row[1]).strip(" \t\n\0\x1a\xa0"))
+    if header_line:
+        filled = (row for row in filled if row[0] >= header_line)
+    start = list(itertools.islice(filled, SAMPLE_ROWS))
+    if not start:
+        where = f" from line {header_line} on" if header_line else ""
+        raise ValueError(f"The file is empty{where}: it holds no table.")
+    check_size(1, max(len(cells) for _, cells in start))
+    start = [(line, [tidy(cell) for cell in cells]) for line, cells in start]
+    numeric = _numeric_columns(start)
+    if header_line == 0:
+        header, body = (start[0][0], [""] * len(start[0][1])), start
+    else:
+        index = 0 if header_line else _find_header(start, numeric)
+        header, body = start[index], start[index + 1 :]
+        if index:
+            notes.append(f"The lines above the column names in line {header[0]} were left out.")
+        if len(body) > 1 and _is_units(body[0][1], numeric):
+            notes.append(f"Line {body.pop(0)[0]} was left out: it holds units, not values.")
+    body_rows = _without_footer(itertools.chain(body, filled), header[1], notes)
+    columns, lines = _gather(body_rows, header, notes)
+    if len(lines) > 1 and _ends_in_totals(columns):
+        notes.append(f"Line {lines[-1]} was left out: it holds totals.")
+        columns, lines = [column[:-1] for column in columns], lines[:-1]
+    kept = [
+        (name, column)
+        for name, column in zip(header[1], columns)
+        if name or (np.strings.strip(column) != "").any()
+    ]
+    names = column_names([name for name, _ in kept])
+    return {name: column for name, (_, column) in zip(names, kept)}, lines
+
+
+def column_names(cells: Iterable[object]) -> list[str]:
+    names = [
+        " ".join(tidy(str(cell)).split()) or f"column_{position}"
+        for position, cell in enumerate(cells, start=1)
+    ]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(
+            f"More than one column has the name {repeated[0]!r}. Give each a name of its own."
+        )
+    return names
+
+
+def _count(cells: list[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _is_word(cell: str) -> bool:
+    return not is_missing(cell) and not is_value(cell)
+
+
+def _later(rows: list[Row]) -> list[list[str]]:
+    """Rows that are surely data: titles and names come in the first half."""
+    return [cells for _, cells in rows[(len(rows) + 1) // 2 :][:30] or rows]
+
+
+def _numeric_columns(rows: list[Row]) -> set[int]:
+    votes: Counter[int] = Counter()
+    for cells in _later(rows):
+        for position, cell in enumerate(cells):
+            if not is_missing(cell):
+                votes[position] += 1 if is_value(cell) else -1
+    return {position for position, vote in votes.items() if vote > 0}
+
+
+def _find_header(rows: list[Row], numeric: set[int]) -> int:
+    """The best row of names above the first full row of values."""
+    usual = statistics.median_high(map(_count, _later(rows)))
+    width = statistics.median_high(map(len, _later(rows)))
+
+    def has_values(cells: list[str]) -> bool:
+        return not numeric or any(is_value(cells[at]) for at in numeric if at < len(cells))
+
+    first = next(
+        (at for at, (_, cells) in enumerate(rows) if _count(cells) >= usual and has_values(cells)),
+        0,
+    )
+    if not numeric:  # all is text, so the first full row names the columns, or the one above it
+        line, above = rows[first - 1]
+        adjacent = first > 0 and line + 1 == rows[first][0] and _count(above) == usual - 1
+        return first - 1 if adjacent and (not above[0] or 1 < len(above) < width) else first
+
+    def fitness(index: int) -> tuple[bool, int, int]:
+        cells = rows[index][1]
+        empty_lines_above = rows[index][0] - index
+        return len(cells) == width, len(set(filter(_is_word, cells))), empty_lines_above
+
+    def may_be_names(cells: list[str]) -> bool:
+        unnamed_index = len(cells) == width and not cells[0] and all(cells[1:])
+        return any(map(_is_word, cells)) and (_count(cells) > usual / 2 or unnamed_index)
+
+    if candidates := [index for index in range(first) if may_be_names(rows[index][1])]:
+        return max(candidates, key=fitness)
+    line, cells = rows[first]
+    if _numbers_are_names(cells, numeric):
+        return first
+    raise ValueError(
+        f"Line {line} holds values ({', '.join(cells[:4])}) where a header with the column names "
+        "should be. Add one, or call lk.read_table(path, header_line=0) for a table without "
+        f"names, or header_line={line} if these are the names."
+    )
+
+
+def _numbers_are_names(cells: list[str], numeric: set[int]) -> bool:
+    """As in `id,0,1`, in pandas' `0,1,2,label`, or in `country,2019,2020`."""
+    if any(_is_word(cells[at]) for at in numeric if at < len(cells)):
+        return True
+    values = [cell for cell in cells if is_value(cell)]
+    if len(values) < 2 or not all(value.isdecimal() for value in values):
+        return False
+    numbers = [int(value) for value in values]
+    years = numbers == sorted(set(numbers)) and 1800 <= numbers[0] and numbers[-1] <= 2100
+    return years or numbers == list(range(len(numbers)))
+
+
+def _is_units(cells: list[str], numeric: set[int]) -> bool:
+    words = [at for at, cell in enumerate(cells) if at in numeric and _is_word(cell)]
+    if not words or any(map(is_value, cells)):
+        return False
+    alone = len(cells) > 1 and not any(map(_is_word, cells[: words[0]] + cells[words[0] + 1 :]))
+    return len(words) > 1 or alone or cells[words[0]][0] in "(["
+
+
+def _without_footer(rows: Iterator[Row], names: list[str], notes: list[str]) -> Iterator[Row]:
+    tail: list[Row] = []
+    while chunk := list(itertools.islice(rows, 1000)):
+        tail += chunk
+        yield from tail[:-TAIL_ROWS]
+        tail = tail[-TAIL_ROWS:]
+    end = len(tail)
+    for index in reversed(range(1, len(tail)) if _count(names) > 1 else ()):
+        line, cells = tail[index]
+        words = [cell.strip() for cell in cells if cell.strip()]
+        if len(cells) >= len(names) and len(words) > 1 or not _is_word(words[0]):
+            break
+        if FOOTNOTE.match(words[0]) or len(words) == 1 and line > tail[index - 1][0] + 1:
+            end = index
+    if end < len(tail):
+        notes.append(f"The text below the table, from line {tail[end][0]} on, was left out.")
+    yield from tail[:end]
+
+
+def _gather(
+    rows: Iterator[Row], header: Row, notes: list[str]
+) -> tuple[list[np.ndarray], np.ndarray]:
+    header_line, names = header
+    width = len(names)
+    named = max((at + 1 for at, name in enumerate(names) if name), default=width)
+    pieces: list[list[np.ndarray]] = [[np.array([], dtype=TEXT)] for _ in names]
+    lines = [np.array([], dtype=np.int64)]
+    count = repeats = 0
+    while chunk := list(itertools.islice(rows, max(100, CHUNK_CELLS // width))):
+        for line, cells in chunk:
+            if len(cells) == width:
+                continue
+            if len(cells) < named or "".join(cells[width:]).strip():
+                raise ValueError(_ragged(line, len(cells), header_line, width))
+            cells[:] = (cells + [""] * width)[:width]
+        kept = [row for row in chunk if row[1] != names or width == 1]
+        repeats += len(chunk) - len(kept)
+        count += len(kept)
+        check_size(count, width)
+        lines.append(np.array([line for line, _ in kept], dtype=np.int64))
+        for piece, column in zip(pieces, zip(*(cells for _, cells in kept))):
+            piece.append(np.array(column, dtype=TEXT))
+    if repeats:
+        notes.append(f"Lines that repeat the column names were left out: {repeats}.")
+    return [np.concatenate(pieces.pop(0)) for _ in names], np.concatenate(lines)
+
+
+def _ragged(line: int, cells: int, header_line: int, width: int) -> str:
+    mend = (
+        "Remove the extra ones, or put quotation marks around a cell that holds the separator"
+        if cells > width
+        else "Add a separator for each empty cell, or remove the line if it was cut short"
+    )
+    return (
+        f"Too {'many' if cells > width else 'few'} cells in line {line}: it has {cells}, and the "
+        f"header in line {header_line} has {width}. {mend}. If the column names are in another "
+        "line, say so: lk.read_table(path, header_line=...)."
+    )
+
+
+def _ends_in_totals(columns: list[np.ndarray]) -> bool:
+    """The last row starts with a word like Total that is no category of its column."""
+    for column in columns:
+        if word := tidy(column[-1]):
+            return bool(TOTAL.fullmatch(word)) and (column == column[-1]).sum() == 1
+    return False

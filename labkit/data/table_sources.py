@@ -1,0 +1,135 @@
+"""A file or a DataFrame as one kind of table, which can say where each of its rows came from."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from labkit.data import table_files
+from labkit.data.cells import TEXT, Reader, text_column
+from labkit.data.table_layout import column_names, find_table
+
+
+@dataclass
+class Source:
+    columns: dict[str, np.ndarray | pd.Series]  # text still to be typed, or typed already
+    index: pd.Index
+    lines: np.ndarray | None = None  # of a file
+    notes: list[str] = field(default_factory=list)
+    semicolons: bool = False
+    categorical: set[str] = field(default_factory=set)  # by a DataFrame's own dtypes
+    units: dict[str, str] = field(default_factory=dict)  # found beside the numbers by `typed`
+
+    def place(self, position: int) -> str:
+        if self.lines is None:
+            return f"row {self.index[position]}"
+        return f"line {self.lines[position]}"
+
+    def find(self, name: object, role: str) -> str:
+        """The column of that name, or an error with the nearest names."""
+        [wanted] = column_names([name])
+        if wanted in self.columns:
+            return wanted
+        folded = {column.casefold(): column for column in self.columns}
+        close = difflib.get_close_matches(wanted.casefold(), folded, cutoff=0.6)
+        close += [column for column in folded if wanted.casefold() in column]
+        nearest = [folded[column] for column in dict.fromkeys(close)][:3]
+        raise ValueError(
+            f"The table has no column {wanted!r} ({role}). "
+            + (f"The nearest: {listed(nearest)}." if nearest else f"It has {listed(self.columns)}.")
+        )
+
+    def typed(
+        self,
+        *,
+        keep_text: Collection[str] = (),
+        decimal: str | None = None,
+        day_first: bool | None = None,
+    ) -> pd.DataFrame:
+        """The table, with rows numbered from 0."""
+        reader = Reader(self.place, decimal, day_first, self.semicolons, self.units)
+        text = {name: c for name, c in self.columns.items() if isinstance(c, np.ndarray)}
+        typed = reader.read({name: c for name, c in text.items() if name not in keep_text})
+        typed |= {name: text_column(c) for name, c in text.items() if name in keep_text}
+        return pd.DataFrame(
+            {name: typed.get(name, column) for name, column in self.columns.items()}, copy=False
+        )
+
+
+def listed(names: Iterable[object], most: int = 20) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
+
+
+def open_source(source: Any) -> Source:
+    """A path, an open file, a DataFrame, or what makes one: columns by name, or one row."""
+    if isinstance(source, pd.Series):
+        source = source.to_frame().T
+    elif isinstance(source, Mapping):
+        one_row = all(np.ndim(value) == 0 for value in source.values())
+        source = pd.DataFrame([source] if one_row else dict(source))
+    elif isinstance(source, list) and source and isinstance(source[0], Mapping):
+        source = pd.DataFrame(source)
+    return _open_frame(source) if isinstance(source, pd.DataFrame) else open_file(source)
+
+
+def open_file(
+    path: Any,
+    *,
+    separator: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    header_line: int | None = None,
+) -> Source:
+    content = table_files.read_bytes(path)
+    notes = []
+    rows: Iterable[table_files.Row]
+    if content.startswith(b"PK\x03\x04"):
+        rows, sheet = table_files.sheet_rows(content, sheet)
+        notes.append(f"Read from the sheet {sheet!r}.")
+    elif sheet is not None:
+        raise ValueError(f"sheet={sheet!r} was given, but the file is text and has no sheets.")
+    else:
+        if encoding is None and (encoding := table_files.find_encoding(content)) == "cp1252":
+            notes.append("The file is not UTF-8, and was read as Windows-1252.")
+        rows, separator = table_files.text_rows(content, encoding, separator)
+    columns, lines = find_table(rows, header_line, notes)
+    return Source(dict(columns), pd.RangeIndex(len(lines)), lines, notes, separator == ";")
+
+
+def _open_frame(frame: pd.DataFrame) -> Source:
+    table_files.check_size(*frame.shape)
+    names = column_names(
+        " ".join(map(str, name)) if isinstance(name, tuple) else name for name in frame.columns
+    )
+    columns = {name: _from_series(name, column) for name, (_, column) in zip(names, frame.items())}
+    labels = {n for n, dtype in zip(names, frame.dtypes) if isinstance(dtype, pd.CategoricalDtype)}
+    return Source(columns, frame.index, categorical=labels)
+
+
+def _from_series(name: str, column: pd.Series) -> np.ndarray | pd.Series:
+    column = column.reset_index(drop=True)
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype(object)
+    if column.dtype == object:
+        column = column.infer_objects()
+    if column.dtype.kind == "m":
+        return column.dt.total_seconds()
+    if column.dtype.kind == "M":
+        return pd.to_datetime(column, utc=True).dt.tz_localize(None)
+    if column.dtype.kind in "biuf":
+        return column.copy()
+    values = column.to_numpy(dtype=object, na_value=None).tolist()
+    for value in values:
+        if isinstance(value, list | tuple | dict | set | np.ndarray | complex):
+            raise ValueError(
+                f"Column {name!r} holds a {type(value).__name__} in a cell. A cell must be one "
+                "number, date or text: spread it over several columns, or drop the column."
+            )
+    return np.array([v if type(v) is str else table_files.as_text(v) for v in values], dtype=TEXT)
