@@ -149,6 +149,10 @@ def _numbers(value: Any) -> torch.Tensor | None:
 
 def _parts(result: Any, expected: Any) -> list[tuple[Any, Any]] | None:
     """The pairs to compare, if both are containers of one form."""
+    result, expected = (
+        each.tolist() if isinstance(each, np.ndarray) and _numbers(each) is None else each
+        for each in (result, expected)
+    )
     if isinstance(expected, Mapping):
         if isinstance(result, Mapping) and result.keys() == expected.keys():
             return [(result[key], expected[key]) for key in expected]
@@ -166,7 +170,10 @@ def agree(result: Any, expected: Any, tolerance: float) -> bool:
         return all(agree(a, b, tolerance) for a, b in parts)
     a, b = _numbers(result), _numbers(expected)
     if a is None or b is None:
-        return a is b and not isinstance(expected, Mapping | list | tuple) and result == expected
+        containers = Mapping | list | tuple | np.ndarray
+        if a is not b or isinstance(result, containers) or isinstance(expected, containers):
+            return False
+        return bool(result == expected)
     # An element near 0 has the rounding error of the larger ones that it was computed from.
     scale = float(b.nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0.0
     margin = tolerance * (scale or 1.0) / 100

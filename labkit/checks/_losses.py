@@ -46,7 +46,7 @@ def _binary() -> list[tuple]:
 
 
 def _weighted() -> list[tuple]:
-    weights, mask = torch.tensor([1.0, 2, 0, 3, 0.5]), torch.tensor([0.0, 1, 1, 1, 1])
+    weights, mask = torch.tensor([1.0, 2, 0, 2.5, 0.75]), torch.tensor([0.0, 1, 1, 1, 0])
     return [(torch.rand(5) + 1, weights, mask), (torch.rand(5), weights, 0 * mask)]
 
 

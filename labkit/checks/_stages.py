@@ -53,7 +53,9 @@ CLIPS = {
 
 
 def _penalties() -> list[tuple]:
-    return [(torch.randn(4), torch.tensor([0.7, -1.2, 0.0, 2.0]), k) for k in (0.5, 0.1)]
+    # Adam's first step sees only signs, so the penalty must be able to turn one.
+    gradient, parameter = torch.tensor([-0.2, 0.3, 0.8, 1.5]), torch.tensor([0.7, -1.2, 0.0, 2.0])
+    return [(gradient, parameter, coefficient) for coefficient in (0.5, 0.1)]
 
 
 def _first_adam_step(gradient: Tensor, lr: float) -> Tensor:

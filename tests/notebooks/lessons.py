@@ -21,7 +21,9 @@ import re
 CHECK = "check"
 USES_ANSWER = "uses-answer"
 
-CODE_BLOCK = re.compile(r"^( *)#+ BEGIN SOLUTION\n.*?^ *#+ END SOLUTION$", re.M | re.S)
+CODE_BLOCK = re.compile(
+    r"^( *)#+ BEGIN SOLUTION\n(?:(?!SOLUTION).)*^ *#+ END SOLUTION$", re.M | re.S
+)
 PROSE_BLOCK = re.compile(r"<!-- BEGIN SOLUTION -->.*?<!-- END SOLUTION -->", re.S)
 BLANK = "...  # your answer"
 

@@ -115,7 +115,7 @@ def _shrink(encoded):
     picture = Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGBA")
     picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
     buffer = io.BytesIO()
-    palette = picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
+    palette = picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=3)
     palette.save(buffer, "PNG", optimize=True)
     return base64.b64encode(buffer.getvalue()).decode()
 
