@@ -59,9 +59,13 @@ def is_missing(word: str) -> bool:
     return word in MISSING or word.lower() in NO_NUMBER
 
 
+def is_date(word: str) -> bool:
+    return bool(CLEAR_DATE.fullmatch(word) or YEAR_LAST_DATE.fullmatch(word))
+
+
 def is_value(word: str) -> bool:
     """Whether a cell looks like a number or a date, rather than a name."""
-    return bool(match_number(word) or CLEAR_DATE.fullmatch(word) or YEAR_LAST_DATE.fullmatch(word))
+    return match_number(word) is not None or is_date(word)
 
 
 def numbers_of(words: Sequence[str], decimal: str) -> tuple[list[str], str] | None:
@@ -152,12 +156,14 @@ class Reader:
                 return None
             numbers, self.units[name] = readings[mark]
             column = _number_column(np.array(numbers, dtype=TEXT), present)
-        elif all(CLEAR_DATE.fullmatch(word) or YEAR_LAST_DATE.fullmatch(word) for word in values):
+        elif all(map(is_date, values)):
             if (day_first := self._date_order(values, cite, last)) is None:
                 return None
             dates = _dates(values, day_first)
-            if dates.isna().any():
-                return text_column(cells)
+            if (bad := np.flatnonzero(dates.isna())).size > len(dates) / 2:
+                return text_column(cells)  # codes that only look like dates
+            if bad.size:
+                raise ValueError(f"{cite(values[bad[0]])}, which is no real date. Mend it.")
             column = dates.set_axis(np.flatnonzero(present)).reindex(range(len(words)))
         elif all(word.lower() in ("true", "false") for word in words if word not in MISSING):
             truth = np.array([word.lower() == "true" for word in words])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from labkit.data.cells import is_missing, match_number, numbers_of
+from labkit.data.cells import is_date, is_missing, numbers_of
 
 Place = Callable[[int], str]  # names the row that has this label in a column's index
 
 MAX_CATEGORIES = 1000
+SAMPLE = 2000  # cells that are enough to tell what a column is meant to hold
 FEW = 20  # up to so many different texts are categories, even if no two rows share one
 ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|index|idx|row|key|no|nr|number)\W*$|^unnamed|^#$)|[a-z]I[Dd]$"
@@ -144,7 +146,7 @@ def _floats(column: pd.Series, place: Place) -> np.ndarray:
         column = (column - pd.Timestamp("1970-01-01").as_unit("s")) / pd.Timedelta(days=1)
     values = column.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
     if np.isinf(values).any():
-        row = column.index[np.isinf(values).argmax()]
+        row = column.index[int(np.isinf(values).argmax())]
         raise ValueError(
             f"Column {column.name!r} has an infinite value in {place(row)}. Put a number there, "
             "or leave the cell empty."
@@ -152,42 +154,35 @@ def _floats(column: pd.Series, place: Place) -> np.ndarray:
     return values
 
 
+def _styles(word: str) -> set[tuple[str, str]]:
+    """The decimal marks with which a cell is a number, each with its unit; or that it is a date."""
+    if is_date(word):
+        return {("date", "")}
+    return {(mark, reading[1]) for mark in ".," if (reading := numbers_of([word], mark))}
+
+
 def _not_numbers(column: pd.Series, place: Place) -> str:
-    """Name the first cell that is not written as most of the column's numbers are."""
+    """Name the first cell that is not written as most of the column's values are."""
     first_rows = column.dropna().drop_duplicates()
-    words = [word for word in first_rows.iloc[:10_000] if not is_missing(word)]
-
-    def unit(word: str, mark: str) -> str | None:
-        reading = numbers_of([word], mark)
-        return reading[1] if reading else None
-
-    styles = pd.Series([(mark, unit(word, mark)) for word in words for mark in ".,"], dtype=object)
-    mark, usual = next((s for s in styles.value_counts().index if s[1] is not None), (".", ""))
-    row, word = next(
-        (
-            item
-            for item in first_rows.items()
-            if not is_missing(item[1]) and unit(item[1], mark) != usual
-        ),
-        next(iter(first_rows.items())),
-    )
+    cells = [cell for cell in zip(first_rows.index, first_rows) if not is_missing(cell[1])]
+    votes = Counter(style for _, word in cells[:SAMPLE] for style in sorted(_styles(word)))
+    usual = max(votes, key=votes.__getitem__, default=(".", ""))
+    odd = (cell for cell in cells if usual not in _styles(cell[1]))
+    row, word = next(odd, (first_rows.index[0], first_rows.iloc[0]))
     return (
-        f"Column {column.name!r} should hold numbers, all written alike, but {place(row)} has "
-        f"{word!r}."
+        f"Column {column.name!r} should hold {'dates' if usual[0] == 'date' else 'numbers'}, all "
+        f"written alike, but {place(row)} has {word!r}."
     )
 
 
 def check_text(column: pd.Series, place: Place) -> None:
-    """Refuse a column of numbers that a few stray cells have turned into text."""
-    counts = column.dropna().iloc[:10_000].value_counts()
-    counts = counts[[not is_missing(word) for word in counts.index]]
-    numeric = np.array([match_number(word) is not None for word in counts.index], dtype=bool)
-    bare = np.array([re.fullmatch(r"[-+]?[\d.,]+", word) is not None for word in counts.index])
-    stray_words = (
-        counts[bare].sum() > counts.sum() / 2 and (~numeric).sum() <= 5 if len(counts) else False
-    )
-    mixed_styles = len(counts) > FEW and counts[numeric].sum() >= 0.9 * counts.sum()
-    if stray_words or mixed_styles:
+    """Refuse a column of numbers or dates that a few stray cells have turned into text."""
+    words = [word for word in column.dropna().iloc[:SAMPLE] if not is_missing(word)]
+    styles = {word: _styles(word) for word in set(words)}
+    values = sum(bool(styles[word]) for word in words)
+    bare = sum(any(not unit for _, unit in styles[word]) for word in words)
+    few_strays = bare > len(words) / 2 and sum(not style for style in styles.values()) <= 5
+    if few_strays or len(styles) > FEW and values >= 0.9 * len(words):
         raise ValueError(
             f"{_not_numbers(column, place)} Mend it or leave the cell empty; or, if these are "
             f"categories, say categorical=[{column.name!r}]."

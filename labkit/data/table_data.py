@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
+from labkit.data.cells import text_column
 from labkit.data.columns import Category, check_text, is_text
 from labkit.data.data import Data
 from labkit.data.splits import stratified_split
@@ -32,6 +34,8 @@ class _Report:
 class TableData(Data):
     """Rows of a table, encoded for a model. `table` holds the same rows as they were read."""
 
+    batch_size: int
+
     def __init__(
         self,
         frame: pd.DataFrame,
@@ -42,10 +46,18 @@ class TableData(Data):
     ) -> None:
         x, y = encoding.x(frame, source.place), encoding.y(frame, source.place)
         super().__init__(x, y, batch_size=batch_size, validation=validation)
+        self.rows = torch.tensor(frame.index.to_numpy())  # positions in the whole table
         self.table = frame.set_axis(source.index[frame.index])
         self.features, self.classes = encoding.features, encoding.classes
         self._encoding = encoding
         self._report = _Report(f"{len(frame):,} rows, {x.shape[1]:,} features", [], [])
+
+    def take(self, rows: Any) -> Data:
+        part = super().take(rows)
+        assert isinstance(part, TableData)
+        part.table = self.table.iloc[torch.arange(len(self))[rows].reshape(-1).numpy()]
+        part._report = _Report(f"{len(part):,} rows, {part.x.shape[1]:,} features", [], [])
+        return part
 
     def _encode(self, x: Any) -> Any:
         if not _is_table(x):
@@ -123,7 +135,10 @@ def from_table(
         raise ValueError(f"Name a target: one or more of {listed(table.columns)}.")
     listed_labels = {table.find(name, "listed in categorical") for name in _names(categorical)}
     listed_labels |= table.categorical
-    whole = table.typed()
+    whole = table.typed(keep_text=[name for name in listed_labels if table.holds_codes(name)])
+    for name in targets:
+        if whole[name].dtype.kind == "b" and table.holds_codes(name):  # the strings "true", "false"
+            whole[name] = text_column(np.asarray(table.columns[name]))
     for name in table.columns:
         if name not in listed_labels and is_text(whole[name]):
             check_text(whole[name], table.place)
@@ -191,7 +206,7 @@ def _split(
             f"validation must be a fraction between 0 and 1, another table, or None; got {got}."
         )
     labels = [name for name in targets if name in categorical or is_text(frame[name])]
-    strata = np.zeros(len(frame), dtype=np.int64)
+    strata: np.ndarray = np.zeros(len(frame), dtype=np.int64)
     for name in labels:
         classes = Category.learn(frame[name], merge_spellings=name not in categorical)
         strata = pd.factorize(strata * len(classes.values) + classes.codes(frame[name]))[0]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,11 +37,11 @@ class Encoding:
     def select(self, source: Source, with_targets: bool) -> pd.DataFrame:
         """A new table's columns that the model needs, under their names in training."""
         wanted = self.inputs + self.targets if with_targets else self.inputs
-        folded = {name.casefold(): name for name in source.columns}
+        folded = {_letters(name): name for name in source.columns}
         taken = {column.name for column in self.inputs + self.targets}
         found = {}
         for column in wanted:
-            name = folded.get(column.name.casefold(), column.name)
+            name = folded.get(_letters(column.name), column.name)
             if column.name in source.columns or name in taken:
                 name = source.find(column.name, "the model was trained with it")
             found[column.name] = source.columns[name]
@@ -122,6 +124,11 @@ class Encoding:
             return cls([*map(column, state["inputs"])], [*map(column, state["targets"])])
         except (KeyError, TypeError) as error:
             raise ValueError(f"The checkpoint's table columns are damaged ({error}).") from error
+
+
+def _letters(name: str) -> str:
+    """The same for `Body mass (g)` and `body_mass_g`."""
+    return re.sub(r"[\s_()]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _is_words(column: Category) -> bool:
@@ -229,7 +236,7 @@ def describe(encoder: Column, column: pd.Series, is_target: bool) -> str:
     kind += f" in {encoder.unit}" if encoder.unit else ""
     if is_target and column.isin([0, 1]).all():
         return f"{kind}, 0 or 1, not scaled (list it in categorical for two classes)"
-    parts = [f"{kind}, minus {_short(encoder.mean)}, divided by {_short(encoder.scale)}"]
+    parts = [f"{kind}, scaled by mean {_short(encoder.mean)} and deviation {_short(encoder.scale)}"]
     if gaps:
         parts.append(f"{gaps:,} missing, filled with the median {_short(encoder.fill)}")
     if not is_target and looks_like_ids(column):

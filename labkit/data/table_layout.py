@@ -13,7 +13,7 @@ import numpy as np
 from labkit.data.cells import TEXT, is_missing, is_value, tidy
 from labkit.data.table_files import SAMPLE_ROWS, Row, check_size
 
-CHUNK_CELLS = 100_000  # so many are Python strings at a time
+CHUNK_ROWS = 100  # few lists alive at once leave the garbage collector idle, and halve the time
 TAIL_ROWS = 20
 TOTAL = re.compile(r"((grand )?totals?|totale|totaal|sum|summe|gesamt|итого|合计|合計):?", re.I)
 FOOTNOTE = re.compile(r"[#*©]|```|(sources?|notes?)\b|[^:]+: |\(\d+ rows?", re.I)
@@ -141,6 +141,8 @@ def _numbers_are_names(cells: list[str], numeric: set[int]) -> bool:
 
 
 def _is_units(cells: list[str], numeric: set[int]) -> bool:
+    if len(cells) > 1 and all(not cell.strip("-:") for cell in cells):
+        return True  # no column has a unit, or a rule is drawn under the names
     words = [at for at, cell in enumerate(cells) if at in numeric and _is_word(cell)]
     if not words or any(map(is_value, cells)):
         return False
@@ -150,7 +152,7 @@ def _is_units(cells: list[str], numeric: set[int]) -> bool:
 
 def _without_footer(rows: Iterator[Row], names: list[str], notes: list[str]) -> Iterator[Row]:
     tail: list[Row] = []
-    while chunk := list(itertools.islice(rows, 1000)):
+    while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
         tail += chunk
         yield from tail[:-TAIL_ROWS]
         tail = tail[-TAIL_ROWS:]
@@ -173,10 +175,10 @@ def _gather(
     header_line, names = header
     width = len(names)
     named = max((at + 1 for at, name in enumerate(names) if name), default=width)
-    pieces: list[list[np.ndarray]] = [[np.array([], dtype=TEXT)] for _ in names]
+    pieces = [np.empty((0, width), dtype=TEXT)]
     lines = [np.array([], dtype=np.int64)]
     count = repeats = 0
-    while chunk := list(itertools.islice(rows, max(100, CHUNK_CELLS // width))):
+    while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
         for line, cells in chunk:
             if len(cells) == width:
                 continue
@@ -188,11 +190,10 @@ def _gather(
         count += len(kept)
         check_size(count, width)
         lines.append(np.array([line for line, _ in kept], dtype=np.int64))
-        for piece, column in zip(pieces, zip(*(cells for _, cells in kept))):
-            piece.append(np.array(column, dtype=TEXT))
+        pieces.append(np.array([cells for _, cells in kept], dtype=TEXT).reshape(-1, width))
     if repeats:
         notes.append(f"Lines that repeat the column names were left out: {repeats}.")
-    return [np.concatenate(pieces.pop(0)) for _ in names], np.concatenate(lines)
+    return list(np.concatenate(pieces).T), np.concatenate(lines)
 
 
 def _ragged(line: int, cells: int, header_line: int, width: int) -> str:

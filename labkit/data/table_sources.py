@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,8 @@ import pandas as pd
 from labkit.data import table_files
 from labkit.data.cells import TEXT, Reader, text_column
 from labkit.data.table_layout import column_names, find_table
+
+PLAIN_LABEL = re.compile(r"-?(0|[1-9]\d{0,17})([.,](0|\d*[1-9]))?|true|false", re.IGNORECASE)
 
 
 @dataclass
@@ -43,6 +46,14 @@ class Source:
             f"The table has no column {wanted!r} ({role}). "
             + (f"The nearest: {listed(nearest)}." if nearest else f"It has {listed(self.columns)}.")
         )
+
+    def holds_codes(self, name: str) -> bool:
+        """Whether typing would change how a column's labels are written, as from 007 to 7."""
+        cells = self.columns[name]
+        if not isinstance(cells, np.ndarray) or self.lines is None:
+            return isinstance(cells, np.ndarray)  # a DataFrame's strings were meant as strings
+        words = text_column(cells).dropna().unique()
+        return not all(PLAIN_LABEL.fullmatch(word) for word in words)
 
     def typed(
         self,
@@ -96,9 +107,10 @@ def open_file(
     elif sheet is not None:
         raise ValueError(f"sheet={sheet!r} was given, but the file is text and has no sheets.")
     else:
-        if encoding is None and (encoding := table_files.find_encoding(content)) == "cp1252":
+        chosen = encoding or table_files.find_encoding(content)
+        if chosen == "cp1252" and not encoding:
             notes.append("The file is not UTF-8, and was read as Windows-1252.")
-        rows, separator = table_files.text_rows(content, encoding, separator)
+        rows, separator = table_files.text_rows(content, chosen, separator)
     columns, lines = find_table(rows, header_line, notes)
     return Source(dict(columns), pd.RangeIndex(len(lines)), lines, notes, separator == ";")
 
@@ -125,7 +137,7 @@ def _from_series(name: str, column: pd.Series) -> np.ndarray | pd.Series:
         return pd.to_datetime(column, utc=True).dt.tz_localize(None)
     if column.dtype.kind in "biuf":
         return column.copy()
-    values = column.to_numpy(dtype=object, na_value=None).tolist()
+    values = column.astype(object).where(column.notna(), "").tolist()
     for value in values:
         if isinstance(value, list | tuple | dict | set | np.ndarray | complex):
             raise ValueError(

@@ -102,6 +102,25 @@ def test_numbers_stay_numbers_unless_listed():
     assert lab.predict(pd.DataFrame({"legs": ["02", "?"]})).tolist() == [3, 5]
 
 
+@pytest.mark.parametrize("labels", [["007", "07"], ["1.1", "1.10"], ["3 kg", "5 kg"], [3, 5]])
+def test_listed_labels_stay_as_they_are_written(tmp_path, labels):
+    frame = pd.DataFrame({"x": [1, 2], "y": labels})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    for source in (frame, tmp_path / "a.csv"):
+        assert from_table(source, "y", categorical=["y"], validation=None).classes == labels
+
+
+@pytest.mark.parametrize("labels", [["false", "true"], [False, True]])
+def test_truth_values_are_two_classes(labels):
+    data = from_table(pd.DataFrame({"x": range(10), "y": labels * 5}), "y")
+    assert (data.classes, data.validation.y.sum()) == (labels, 1)
+
+
+def test_rows_keep_their_place_in_the_table():
+    part = from_table(pets().set_axis(range(100, 200)), "kind").validation.take([3, 5])
+    assert (part.rows + 100).tolist() == list(part.table.index) and "2 rows" in repr(part)
+
+
 def test_large_numbers_are_scaled_before_they_are_rounded():
     frame = pd.DataFrame({"time": [1e12, 1e12 + 1], "huge": [-1e300, 1e300], "y": [1.0, 2.0]})
     assert from_table(frame, "y", validation=None).x.tolist() == [[-1, -1], [1, 1]]
@@ -227,10 +246,11 @@ def changed(row, name, value):
         (changed(7, "age", "about 3"), "kind", {}, "'age'.*row 7 has 'about 3'"),
         (changed(0, "price", "1,5"), "price", {}, "'price'.*row 0 has '1,5'"),
         (changed(7, "age", "3 kg"), "kind", {}, "row 7 has '3 kg'"),
+        (pets(3).assign(day=["2024-01-01", "2024-01-02", "May"]), "kind", {}, "dates.*'May'"),
         (changed(9, "size", np.inf), "kind", {}, "infinite value in row 9"),
         (pets(2000), "kind", {"categorical": "size"}, "limit is 1,000 categories"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_bad_table_is_refused_with_its_cause(frame, target, options, message):
     with pytest.raises(ValueError, match=message):
