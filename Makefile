@@ -20,8 +20,7 @@ lab: $(READY)
 
 # A notebook's cells share a kernel, so each file goes whole to one process.
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile \
-		--nbval --nbval-current-env --nbval-sanitize-with tests/notebooks/sanitize.cfg $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --nbval --nbval-current-env $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -15,6 +15,12 @@ import labkit
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    """`pytest --nbval` needs no other option, from whichever folder it is run."""
+    if getattr(config.option, "nbval", False) and not config.option.nbval_sanitize_with:
+        config.option.nbval_sanitize_with = config.rootpath / "tests/notebooks/sanitize.cfg"
+
+
 @pytest.fixture(autouse=True)
 def _docstring_example(request):
     """An example starts in an empty folder, seeded, with `lk`, `torch` and `nn` imported."""

@@ -72,6 +72,7 @@ def execute(notebook, folder):
         record_timing=False,
         store_widget_state=False,
         skip_cells_with_tag="nbval-skip",
+        extra_arguments=["--log-level=ERROR"],
     )
     client.execute(cwd=str(folder), env=environment)
 
