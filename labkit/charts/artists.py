@@ -17,7 +17,7 @@ from labkit.charts.marks import Band, Bars, Image, Line, Links, Points, Rule, Te
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # a user's "$" is just a "$"
 POINTS_PER_PIXEL = 0.75
-LARGEST = 1e150  # matplotlib overflows when it lays out ticks near the largest float
+LARGEST = 1e100  # matplotlib overflows when it lays out an axis near the ends of the floats
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -33,6 +33,7 @@ def number(value: float, digits: int = 3) -> str:
 
 
 def _drawable(values: np.ndarray) -> np.ndarray:
+    values = np.where(abs(values) < 1 / LARGEST, 0, values)
     return np.where(np.isfinite(values), values.clip(-LARGEST, LARGEST), np.nan)
 
 
@@ -239,14 +240,15 @@ class Painter:
         return self.axes.axhspan(*mark.y or (0, 0), **style)
 
     def _label_rules(self) -> None:
-        """Upright rules are labelled on three levels; a label that finds no room is left out."""
+        """Upright rules are labelled on three levels, newest first, while there is room."""
         rules = [mark for mark in self.chart.marks if isinstance(mark, Rule) and mark.label]
         left, right = self.axes.dataLim.intervalx
         stretch = np.log if self.chart.log_x and left > 0 else float
         taken: list[list[tuple[float, float]]] = [[], [], []]
-        for rule in rules:
+        for rule in reversed(rules):
             style = {"size": 7.5, "color": self.color(rule.color), "zorder": 4, **PLAIN}
-            style |= {"textcoords": "offset points"}
+            backing = {"facecolor": self.color("paper"), "linewidth": 0, "pad": 0.5, "alpha": 0.85}
+            style |= {"textcoords": "offset points", "bbox": backing}
             if rule.y is not None and np.isfinite(rule.y):
                 where = self.axes.get_yaxis_transform()
                 self.axes.annotate(rule.label, (1, rule.y), (-2, 3), where, ha="right", **style)

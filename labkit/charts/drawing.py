@@ -18,7 +18,7 @@ from labkit.charts.artists import PLAIN, Painter, number
 from labkit.charts.chart import Chart, arrange, prepare
 from labkit.charts.marks import Image
 
-ROW_INCHES = 2.7
+ROW_INCHES = 2.6
 SHARPNESS = 1.5  # picture pixels to a page pixel
 MOST_LEGEND_ENTRIES = 12
 
@@ -43,7 +43,7 @@ def draw(charts: Sequence[Chart], title: str = "", dark: bool = False) -> Pictur
     rows = arrange([prepare(chart) for chart in charts]) or [[Chart("", note="Nothing to show.")]]
     widest = max(sum(chart.width for chart in row) for row in rows)
     width = 6.0 if widest <= 1 else 9.6
-    heights = [ROW_INCHES * max(chart.height for chart in row) for row in rows]
+    heights = [max(_inches(chart, width / len(row)) for chart in row) for row in rows]
     painter = Painter(dark)
     figure = Picture(
         figsize=(width, sum(heights) + 0.3 * bool(title)),
@@ -64,6 +64,18 @@ def draw(charts: Sequence[Chart], title: str = "", dark: bool = False) -> Pictur
         for axes, chart in zip(cells, row):
             _draw_chart(axes, chart, painter, (width * chart.width / sum(shares), height))
     return figure
+
+
+def _inches(chart: Chart, width: float) -> float:
+    """A chart's height, with room for what goes around the plot."""
+    if not chart.marks:
+        return 1.2
+    letters = max((len(_shorten(label)) for label in (chart.x_ticks or {}).values()), default=0)
+    slanted = letters > 3 and letters * len(chart.x_ticks or ()) * 0.07 > width - 1
+    labels = {mark.label for mark in chart.marks if chart.legend and not isinstance(mark, Image)}
+    legend = min(len(labels - {""}), MOST_LEGEND_ENTRIES) * max(map(len, labels), default=0)
+    lines = math.ceil(len(chart.note) / (width * 14)) + math.ceil(legend / (width * 9))
+    return ROW_INCHES * chart.height + 0.042 * letters * slanted + 0.16 * min(lines, 8)
 
 
 def _draw_chart(axes: Axes, chart: Chart, painter: Painter, inches: tuple[float, float]) -> None:

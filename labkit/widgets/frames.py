@@ -1,0 +1,56 @@
+"""Charts as one binary message. NaN and infinity are not JSON, so numbers travel as arrays."""
+
+import json
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from labkit.charts.chart import Chart, arrange, prepare
+from labkit.charts.marks import Image, Links, Mark
+
+
+def encode(charts: Sequence[Chart], *, hint: str = "", error: str = "") -> bytes:
+    """The length of a JSON header, the header, and the arrays that it points to."""
+    arrays: list[bytes] = []
+    offset = 0
+
+    def store(value: Any) -> Any:
+        nonlocal offset
+        if isinstance(value, np.generic):
+            return value.item()
+        if not isinstance(value, np.ndarray):
+            raise TypeError(f"A chart cannot hold a {type(value).__name__}.")
+        pointer = {"array": [value.itemsize, offset, value.size]}
+        arrays.append(value.tobytes() + bytes(-value.nbytes % 8))  # each starts on 8 bytes
+        offset += len(arrays[-1])
+        return pointer
+
+    rows = [[_chart(prepare(chart)) for chart in row] for row in arrange(charts)]
+    frame = {"rows": rows, "hint": hint, "error": error}
+    header = json.dumps(frame, default=store, allow_nan=False, separators=(",", ":")).encode()
+    header += b" " * (-(4 + len(header)) % 8)
+    return b"".join([struct.pack("<I", len(header)), header, *arrays])
+
+
+def _chart(chart: Chart) -> dict[str, Any]:
+    ticks = {"x_ticks": chart.x_ticks, "y_ticks": chart.y_ticks}
+    pairs = {name: None if given is None else list(given.items()) for name, given in ticks.items()}
+    return {**vars(chart), **pairs, "marks": [_mark(mark) for mark in chart.marks]}
+
+
+def _mark(mark: Mark) -> dict[str, Any]:
+    fields = {"kind": type(mark).__name__, **vars(mark)}
+    if isinstance(mark, Image):
+        with np.errstate(over="ignore"):
+            fields.update(shape=mark.values.shape, values=mark.values.astype(np.float32))
+    elif isinstance(mark, Links):
+        fields["curves"] = mark._curves()
+        for name in ("x0", "y0", "x1", "y1", "rise"):
+            del fields[name]
+    for name in ("x", "y"):
+        if isinstance(at := fields.get(name), float) and not math.isfinite(at):
+            fields[name] = None  # a rule that lies nowhere
+    return fields

@@ -1,0 +1,59 @@
+"""What a display needs from the notebook: the running cell, and outputs that can be replaced."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from typing import Any
+
+from labkit.charts import Chart, figure
+
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+
+def shell() -> Any:
+    from IPython import get_ipython
+
+    return get_ipython()
+
+
+def running_cell() -> tuple[str, str] | None:
+    """The cell that is running and this run of it, or None outside a cell."""
+    request = getattr(shell(), "parent_header", None) or {}
+    if "code" not in request.get("content", {}):
+        return None
+    # A client that sends no cell ids is told apart by the cell's code.
+    cell = request.get("metadata", {}).get("cellId") or request["content"]["code"]
+    return cell, request["header"]["msg_id"]
+
+
+def view(widget: Any) -> dict[str, Any]:
+    return {WIDGET_VIEW: {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}}
+
+
+class Slot:
+    """One output of a cell, whose content can be replaced. Its plain text always stays the same."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._handle: Any = None
+
+    def show(self, content: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
+        from IPython.display import display
+
+        bundle = {"text/plain": self._text, **content}
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, metadata=metadata or {}, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True, metadata=metadata or {})
+
+    def show_picture(self, charts: Sequence[Chart]) -> None:
+        """A picture needs no kernel, so it is what a saved notebook shows."""
+        try:
+            png, size = figure(charts)._repr_png_()  # type: ignore[attr-defined]
+        except Exception as error:
+            png, size = figure(Chart("", note=describe(error)))._repr_png_()  # type: ignore[attr-defined]
+        self.show({"image/png": b64encode(png).decode()}, {"image/png": size})
+
+
+def describe(error: BaseException) -> str:
+    """An error as a person should read it, notes included."""
+    return "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
