@@ -152,7 +152,9 @@ class Painter:
         axes, values, (rows, columns) = self.axes, mark.values, mark.values.shape[:2]
         pixels = self._shades(mark) if values.ndim == 2 else np.nan_to_num(values).clip(0, 1)
         x, y = (
-            (np.geomspace if log and min(ends) > 0 else np.linspace)(*ends, 2 * count + 1)
+            (np.geomspace if log and min(ends) > 0 else np.linspace)(
+                ends[0], ends[1], 2 * count + 1
+            )
             for log, ends, count in (
                 (self.chart.log_x, mark.x, columns),
                 (self.chart.log_y, mark.y, rows),
@@ -169,7 +171,11 @@ class Painter:
             axes.set_autoscale_on(True)
         if mark.outline:
             corner, size = (x[0], y[0]), (x[-1] - x[0], y[-1] - y[0])
-            edge = {"edgecolor": self.color(mark.color), "linewidth": 0.8, "clip_on": False}
+            edge: dict[str, Any] = {
+                "edgecolor": self.color(mark.color),
+                "linewidth": 0.8,
+                "clip_on": False,
+            }
             axes.add_patch(Rectangle(corner, *size, fill=False, zorder=style["zorder"], **edge))
         if values.ndim == 3:
             return
@@ -182,8 +188,8 @@ class Painter:
                     )
                     ink = COLORS["ink"][int(shade @ [0.3, 0.59, 0.11] < 0.55)]
                     at = x[2 * column + 1], y[2 * row + 1]
-                    size = 8 if cell > 0.25 else 6.5
-                    axes.text(*at, number(value), ha="center", va="center", size=size, color=ink)
+                    font = 8 if cell > 0.25 else 6.5
+                    axes.text(*at, number(value), ha="center", va="center", size=font, color=ink)
         if mark.label and mark.scale != "classes" and self.chart.legend:
             self._color_bar(mark)
 
@@ -205,7 +211,7 @@ class Painter:
         colors, widths = self._colors(mark, len(paths)), mark.width * POINTS_PER_PIXEL
         style["linestyle"] = "--" if mark.dashed else "-"
         if mark.arrows:
-            head = {"arrowstyle": "-|>", "mutation_scale": 8}
+            head: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 8}
             for path, color, width in zip(paths, colors, widths):
                 arrow = FancyArrowPatch(path=path, color=color, linewidth=width, **head, **style)
                 self.axes.add_artist(arrow)

@@ -5,6 +5,7 @@ import math
 import textwrap
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -123,7 +124,7 @@ def _scale_axes(axes: Axes, chart: Chart) -> None:
         floor = 0 if axis.get_scale() == "log" else -math.inf
         found = sorted(axis.get_view_interval())
         low, high = (old if new is None or new <= floor else new for new, old in zip(ends, found))
-        set_ends((low, high) if low != high else found)
+        set_ends((low, high) if low != high else (found[0], found[1]))
     if chart.flip_y:
         axes.invert_yaxis()
     if chart.equal:
@@ -152,7 +153,9 @@ def _dress_axes(axes: Axes, chart: Chart, painter: Painter, inches: tuple[float,
             each = 0.2 if slanted else letters * 0.07
             fitting = (room - 0.7) / each if room else (inches[1] - 0.8) / 0.125
             kept = list(shown)[:: max(1, math.ceil(len(shown) / max(1, fitting)))]
-            slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+            slant: dict[str, Any] = (
+                {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+            )
             axis.set_ticks(kept, [shown[at] for at in kept], **slant, **PLAIN)
             continue
         if axis.get_scale() == "log" and high > 4 * low:
@@ -162,7 +165,11 @@ def _dress_axes(axes: Axes, chart: Chart, painter: Painter, inches: tuple[float,
             whole = any(image.matrix for image in images) or (chart.timeline and bool(room))
             axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
         digits = 2 + max(1, int(np.log10(max(abs(low), abs(high)) / (high - low)) + 1))
-        axis.set_major_formatter(lambda value, _, digits=digits: number(value, digits))
+        axis.set_major_formatter(partial(_tick_label, digits))
+
+
+def _tick_label(digits: int, value: float, position: int) -> str:
+    return number(value, digits)
 
 
 def _shorten(label: str) -> str:

@@ -37,8 +37,8 @@ def contours(image: Image, *, levels: int | Sequence[float] = 12, **style: Any) 
     if image.values.ndim != 2 or min(image.values.shape) < 2:
         raise ValueError(f"contours needs at least 2 by 2 values, but got {image.values.shape}.")
     rows, columns = image.values.shape
-    x = np.linspace(*image.x, 2 * columns + 1)[1::2]  # the cells' centres
-    y = np.linspace(*image.y, 2 * rows + 1)[1::2]
+    x = np.linspace(image.x[0], image.x[1], 2 * columns + 1)[1::2]  # the cells' centres
+    y = np.linspace(image.y[0], image.y[1], 2 * rows + 1)[1::2]
     low, high = image.limits or (0, 1)
     heights = np.linspace(low, high, levels + 2)[1:-1] if isinstance(levels, int) else levels
     generator = contour_generator(x, y, np.ma.masked_invalid(image.values))
