@@ -260,8 +260,11 @@ class Data:
     def _encode(self, x: Any) -> Any:
         return x
 
-    def _decode(self, outputs: Any) -> Any:
+    def _decode(self, outputs: Any, x: Any) -> Any:
         return outputs
+
+    def _for_evaluation(self, data: Any) -> Any:
+        return data
 
     def _state(self) -> dict[str, Any]:
         return {}

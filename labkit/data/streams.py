@@ -64,6 +64,14 @@ class Streams:
         else:
             self._resting = state
 
+    def move(self, device: torch.device, seed: int) -> None:
+        """While active, follow the model to another device. The CPU's stream goes on."""
+        self._swap()
+        fresh, (python, numpy_state, states) = Streams(seed, device), self._resting
+        self.generators = fresh.generators
+        self._resting = python, numpy_state, states[:1] + fresh.get()[2][1:]
+        self._swap()
+
     def state_dict(self) -> dict[str, Any]:
         (version, words, gauss), numpy_state, states = self.get()
         words = torch.from_numpy(np.array(words, dtype=np.int64))

@@ -1,0 +1,264 @@
+"""The built-in updaters. Each rule writes its result to `state.out`, which saves a copy."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.engine.schedules import Scheduled, check_number
+from labkit.engine.updater import State, Updater
+
+
+class _BuiltIn(Updater):
+    def _check(self) -> None:
+        for key, value in self._options.items():
+            if key == "betas":
+                if not isinstance(value, (tuple, list)) or len(value) != 2:
+                    raise ValueError(f"betas must be two numbers, not {value!r}.")
+                for beta in value:
+                    check_number(beta, "Each of the betas", high=math.nextafter(1, 0))
+            elif key not in ("nesterov", "amsgrad", "centered", "maximize"):
+                check_number(value, key, high=1 if key in ("rho", "alpha") else math.inf)
+        if "betas" in self._options:
+            self._options["betas"] = tuple(self._options["betas"])
+        if self._options.get("nesterov"):
+            if not self._options["momentum"] or self._options["dampening"]:
+                raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
+
+    def _at(self, iteration: int, epoch: int) -> dict[str, Any]:
+        options = super()._at(iteration, epoch)
+        del options["maximize"]  # the block turns the gradient round
+        return options
+
+
+def sgd(
+    gradient: Tensor, state: State, lr: float, momentum: float, dampening: float, nesterov: bool
+) -> Tensor:
+    """velocity = momentum velocity + (1 - dampening) g
+    u = lr velocity, or lr (g + momentum velocity) with nesterov"""
+    if momentum:
+        state.velocity.mul_(momentum).add_(gradient, alpha=1 - dampening if state.t > 1 else 1)
+        gradient = gradient.add(state.velocity, alpha=momentum) if nesterov else state.velocity
+    return torch.mul(gradient, lr, out=state.out)
+
+
+class SGD(_BuiltIn):
+    """Stochastic gradient descent, with momentum if asked, as `torch.optim.SGD`.
+
+    >>> lk.SGD(0.1, momentum=0.9).state
+    ('velocity',)
+    """
+
+    def __init__(
+        self,
+        lr: Scheduled = 1e-3,
+        momentum: Scheduled = 0,
+        dampening: Scheduled = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            sgd, lr=lr, momentum=momentum, dampening=dampening, nesterov=nesterov, maximize=maximize
+        )
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        return ("velocity",) if self._options["momentum"] else ()
+
+
+def adam(
+    gradient: Tensor, state: State, lr: float, betas: tuple[float, float], eps: float, amsgrad: bool
+) -> Tensor:
+    """mean = beta1 mean + (1 - beta1) g
+    square = beta2 square + (1 - beta2) g^2
+    u = lr (mean / (1 - beta1^t)) / (sqrt(square / (1 - beta2^t)) + eps)"""
+    beta1, beta2 = betas
+    if type(gradient) is Tensor and gradient.is_cpu and gradient.ndim == 1:
+        return _adam_in_one_pass(gradient, state, lr, beta1, beta2, eps, amsgrad)
+    state.mean.lerp_(gradient, 1 - beta1)
+    square = state.square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    if amsgrad:
+        square = torch.maximum(state.largest, square, out=state.largest)
+    size = torch.sqrt(square, out=state.out).div_(math.sqrt(1 - beta2**state.t)).add_(eps)
+    return torch.div(state.mean, size, out=state.out).mul_(lr / (1 - beta1**state.t))
+
+
+def _adam_in_one_pass(
+    gradient: Tensor, state: State, lr: float, beta1: float, beta2: float, eps: float, amsgrad: bool
+) -> Tensor:
+    """torch's fused kernel does p -= lr (...). With p = 0 and -lr it leaves the update."""
+    torch._fused_adam_(
+        [state.out.zero_()],
+        [gradient],
+        [state.mean],
+        [state.square],
+        [state.largest] if amsgrad else [],
+        [torch.scalar_tensor(state.t, dtype=torch.float32)],
+        lr=-lr,
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=0.0,
+        eps=eps,
+        amsgrad=amsgrad,
+        maximize=False,
+    )
+    return state.out
+
+
+class Adam(_BuiltIn):
+    """Steps of about the size `lr`, whatever the gradient's scale, as `torch.optim.Adam`.
+
+    With `lk.WeightDecay` it is AdamW.
+
+    >>> lk.Adam(1e-3).state
+    ('mean', 'square')
+    """
+
+    def __init__(
+        self,
+        lr: Scheduled = 1e-3,
+        betas: tuple[Scheduled, Scheduled] = (0.9, 0.999),
+        eps: Scheduled = 1e-8,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(adam, lr=lr, betas=betas, eps=eps, amsgrad=amsgrad, maximize=maximize)
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        return ("mean", "square") + ("largest",) * bool(self._options["amsgrad"])
+
+
+def adagrad(
+    gradient: Tensor,
+    state: State,
+    lr: float,
+    lr_decay: float,
+    initial_accumulator_value: float,
+    eps: float,
+) -> Tensor:
+    """total = total + g^2
+    u = lr / (1 + (t - 1) lr_decay) g / (sqrt(total) + eps)"""
+    if state.t == 1:
+        state.total.fill_(initial_accumulator_value)
+    size = state.total.addcmul_(gradient, gradient).sqrt().add_(eps)
+    return torch.div(gradient, size, out=state.out).mul_(lr / (1 + (state.t - 1) * lr_decay))
+
+
+class Adagrad(_BuiltIn):
+    """Steps that shrink as a weight's squared gradients add up, as `torch.optim.Adagrad`.
+
+    >>> lk.Adagrad().lr
+    0.01
+    """
+
+    def __init__(
+        self,
+        lr: Scheduled = 1e-2,
+        lr_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: Scheduled = 1e-10,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            adagrad,
+            ["total"],
+            lr=lr,
+            lr_decay=lr_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            maximize=maximize,
+        )
+
+
+def adadelta(gradient: Tensor, state: State, lr: float, rho: float, eps: float) -> Tensor:
+    """square = rho square + (1 - rho) g^2
+    d = g sqrt(moved + eps) / sqrt(square + eps)
+    moved = rho moved + (1 - rho) d^2
+    u = lr d"""
+    state.square.mul_(rho).addcmul_(gradient, gradient, value=1 - rho)
+    delta = (state.moved + eps).sqrt_().div_((state.square + eps).sqrt_()).mul_(gradient)
+    state.moved.mul_(rho).addcmul_(delta, delta, value=1 - rho)
+    return torch.mul(delta, lr, out=state.out)
+
+
+class Adadelta(_BuiltIn):
+    """Steps scaled by the size of recent steps, as `torch.optim.Adadelta`.
+
+    >>> lk.Adadelta().state
+    ('square', 'moved')
+    """
+
+    def __init__(
+        self,
+        lr: Scheduled = 1.0,
+        rho: Scheduled = 0.9,
+        eps: Scheduled = 1e-6,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(adadelta, ["square", "moved"], lr=lr, rho=rho, eps=eps, maximize=maximize)
+
+
+def rmsprop(
+    gradient: Tensor,
+    state: State,
+    lr: float,
+    alpha: float,
+    eps: float,
+    momentum: float,
+    centered: bool,
+) -> Tensor:
+    """square = alpha square + (1 - alpha) g^2, less the running mean squared if centered
+    velocity = momentum velocity + g / (sqrt(square) + eps)
+    u = lr velocity"""
+    square = state.square.mul_(alpha).addcmul_(gradient, gradient, value=1 - alpha)
+    if centered:
+        mean = state.mean.lerp_(gradient, 1 - alpha)
+        square = square.addcmul(mean, mean, value=-1)
+    scaled = gradient / square.sqrt().add_(eps)
+    if momentum:
+        scaled = state.velocity.mul_(momentum).add_(scaled)
+    return torch.mul(scaled, lr, out=state.out)
+
+
+class RMSprop(_BuiltIn):
+    """The gradient divided by its recent size, as `torch.optim.RMSprop`.
+
+    >>> lk.RMSprop(centered=True).state
+    ('square', 'mean')
+    """
+
+    def __init__(
+        self,
+        lr: Scheduled = 1e-2,
+        alpha: Scheduled = 0.99,
+        eps: Scheduled = 1e-8,
+        momentum: Scheduled = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            rmsprop,
+            lr=lr,
+            alpha=alpha,
+            eps=eps,
+            momentum=momentum,
+            centered=centered,
+            maximize=maximize,
+        )
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        return (
+            ("square",)
+            + ("mean",) * bool(self._options["centered"])
+            + ("velocity",) * bool(self._options["momentum"])
+        )
