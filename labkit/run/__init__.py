@@ -1,0 +1,1 @@
+"""The runner that walks the stages; history, snapshots, checkpoints and callbacks."""

@@ -1,0 +1,25 @@
+"""Which device a name stands for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def choose_device(name: Any) -> torch.device | None:
+    """ "auto" is CUDA, then MPS, then the CPU. None leaves the model where it is."""
+    if name is None:
+        return None
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if name == "auto":
+        return torch.device(next((kind for kind, there in present.items() if there), "cpu"))
+    try:
+        device = torch.device(name)
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        choices = ["auto", "cpu", *(kind for kind, there in present.items() if there)]
+        raise ValueError(
+            f"The device {name!r} is not available here. Choose from: {', '.join(choices)}."
+        ) from error
+    return device

@@ -1,0 +1,141 @@
+"""The finite checks, and finding where a NaN or an infinity first appeared."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.data.trees import leaves
+from labkit.engine.step import FILLED_BY, Step
+
+
+class NonFiniteError(FloatingPointError, RuntimeError):
+    """Training met a NaN or an infinity. The lab stands before that step, and can go on.
+
+    `step` is the bad step, to inspect; `iteration` its number; `stage` and `name` say in which
+    stage, and in which tensor or layer, the value first appeared.
+
+    >>> data = lk.Data(torch.ones(1, 2), torch.tensor([float("inf")]))
+    >>> try:
+    ...     lk.Lab(nn.Linear(2, 1), data, loss="mse").step()
+    ... except lk.NonFiniteError as error:
+    ...     print(error.iteration, error.stage, error.name)
+    0 feed targets['output']
+    """
+
+    step: Any = None
+    iteration: int = 0
+    stage: str = ""
+    name: str = ""
+
+
+class Tripped(Exception):
+    """A check failed. The runner undoes the step, and turns this into a NonFiniteError."""
+
+
+def all_finite(tensors: Iterable[Tensor]) -> bool:
+    """A sum is far cheaper than `isfinite`, which is left to rule out the sum's own overflow."""
+    tensors = list(tensors)
+    total: Any = 0
+    for tensor in tensors:
+        part = (tensor.detach() if tensor.requires_grad else tensor).sum()
+        total = total + (abs(part.item()) if part.is_cpu else part.abs().to(tensors[-1].device))
+    return math.isfinite(total) or all(bool(tensor.isfinite().all()) for tensor in tensors)
+
+
+def check_gradient(step: Step) -> None:
+    gradients = step._engine.flat(step, "gradients")
+    if not all_finite([step.loss, *gradients.parts] if "loss" in vars(step) else gradients.parts):
+        raise Tripped
+
+
+def check_parameters(step: Step, shortcut: bool) -> None:
+    """Finite parameters stay finite under an update whose square is: it is far too small."""
+    decayed = step._engine.flat(step, "decayed")
+    if shortcut and decayed.whole and math.isfinite(sum(b.dot(b).item() for b in decayed.buffers)):
+        return
+    if not all_finite(member.parameter for member in step._engine.layout.members.values()):
+        raise Tripped
+
+
+def describe(step: Step, outcome: str) -> NonFiniteError:
+    """Name the earliest cause in an inspected step."""
+    field, name, tensor = next(_suspects(step), ("changes", "a parameter", None))
+    stage = FILLED_BY.get(field, "forward")
+    stage = getattr(step, "_filled_by", {}).get(field, stage)
+    kind = "NaN" if tensor is None or tensor.isnan().any() else "an infinity"
+    place = {
+        "activations": f"the output of layer {name!r}",
+        "parameters": f"the parameter {name!r}",
+    }
+    place |= dict.fromkeys(("gradients", "clipped", "regularized"), f"the gradient of {name!r}")
+    place |= dict.fromkeys(("updates", "decayed"), f"the update of {name!r}")
+    place["changes"] = f"the new value of {name!r}"
+    where = place.get(field, f"step.{name}")
+    mend = "Lower the rate with lab.set(lr=...), clip with lab.set(clip=lk.Clip(norm=1)), or"
+    if tensor is not None and FILLED_BY.get(field) in ("feed", "forward", "loss"):
+        where += _rows(step, tensor)
+    if FILLED_BY.get(field) == "feed":
+        mend = "Fill or drop those values (an input counts even in a masked row), or"
+    error = NonFiniteError(
+        f"Step {step.iteration} met {kind} in the stage {stage!r}, first in {where}. {outcome} "
+        f"{mend} inspect the step, which this error carries as .step."
+    )
+    error.step, error.iteration, error.stage, error.name = step, step.iteration, stage, name
+    return error
+
+
+def _suspects(step: Step) -> Iterator[tuple[str, str, Tensor]]:
+    """The non-finite tensors that can have led to the failure, earliest first."""
+    fields = vars(step)
+
+    def bad(field: str, backwards: bool = False) -> list[tuple[str, str, Tensor]]:
+        value = fields.get(field)
+        items = list(value.items()) if isinstance(value, dict) else [(None, value)]
+        found = []
+        for key, part in reversed(items) if backwards else items:
+            for tensor in leaves(part):
+                tensor = _counted(step, key, tensor) if field in ("targets", "losses") else tensor
+                if not tensor.isfinite().all():
+                    plain = FILLED_BY.get(field) not in ("feed", "loss", "weight")
+                    name = key if plain and field != "outputs" else f"{field}[{key!r}]"
+                    found.append((field, field if key is None else name, tensor))
+        return found
+
+    fields = {**fields, "parameters": fields.get("_parameters_before", step.parameters)}
+    loss_is_bad, gradients = bool(bad("loss")), bad("gradients", backwards=True)
+    if loss_is_bad or gradients:
+        yield from bad("inputs") + bad("targets") + bad("parameters")
+    if loss_is_bad:
+        if bad("outputs"):
+            yield from bad("activations") + bad("outputs")
+        for field in ("losses", "weights", "output_losses", "penalty", "loss"):
+            yield from bad(field)
+    yield from gradients
+    for field in ("clipped", "regularized", "updates", "decayed", "parameters", "changes"):
+        yield from bad(field)
+
+
+def _counted(step: Step, name: Any, tensor: Tensor) -> Tensor:
+    """What is masked may hold anything."""
+    share = vars(step).get("_shares", {}).get(name)
+    mask = None if share is None else share.mask
+    if mask is None or mask.ndim > tensor.ndim or mask.shape[0] != tensor.shape[0]:
+        return tensor
+    mask = mask.reshape(mask.shape + (1,) * (tensor.ndim - mask.ndim))
+    fits = all(size in (1, full) for size, full in zip(mask.shape, tensor.shape))
+    return torch.where(mask, tensor, 0) if fits else tensor
+
+
+def _rows(step: Step, tensor: Tensor) -> str:
+    if tensor.ndim == 0 or len(tensor) != step._rows:
+        return ""
+    rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten().cpu()
+    known = step.indices is not None and len(step.indices) == len(tensor)
+    numbers = (step.indices[rows] if step.indices is not None and known else rows).tolist()
+    listed = ", ".join(map(str, numbers[:8])) + (", ..." if len(numbers) > 8 else "")
+    return f" (row{'s' * (len(numbers) > 1)} {listed} of the {'data' if known else 'batch'})"
