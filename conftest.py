@@ -23,8 +23,13 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def _docstring_example(request):
-    """An example starts in an empty folder, seeded, with `lk`, `torch` and `nn` imported."""
+    """An example starts in an empty folder, seeded, with `lk`, `torch`, `nn` and a small `lab`."""
     if isinstance(request.node, pytest.DoctestItem):
-        request.getfixturevalue("doctest_namespace").update(lk=labkit, torch=torch, nn=torch.nn)
+        torch.manual_seed(0)
+        x = torch.randn(80, 2)
+        data = labkit.Data(x, x.sum(1), batch_size=16, validation=0.2)
+        lab = labkit.Lab(torch.nn.Linear(2, 1), data, loss="mse")
+        namespace = request.getfixturevalue("doctest_namespace")
+        namespace.update(lk=labkit, torch=torch, nn=torch.nn, lab=lab)
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
         torch.manual_seed(0)
