@@ -7,6 +7,17 @@ from typing import Any
 from labkit.charts import Chart, figure
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_ADVICE = "This is a saved picture. Run the cell for the live controls."
+# It follows a widget and its picture. Once the widget's kernel is gone, JupyterLab shows "model
+# not found" in its place, and the style hides that.
+CAPTION = {
+    "text/plain": _ADVICE,
+    "text/html": (
+        "<style>.jp-OutputArea-child:has(+ * + * .lk-saved):has(.jupyter-widgets)"
+        ":not(:has(.lk-board)) { display: none; }</style>"
+        f'<small class="lk-saved">{_ADVICE}</small>'
+    ),
+}
 
 
 def shell() -> Any:

@@ -134,7 +134,7 @@ function layOut(pen, chart, width, height, logY) {
   let [xTicks, yTicks, slanted, below] = [[], [], false, 0];
   if (chart.axes) {
     below = chart.x ? 36 : 21;
-    yTicks = makeTicks(y, chart.y_ticks, Math.round(height / 50), matrix);
+    yTicks = makeTicks(y, chart.y_ticks, Math.round(height / 40), matrix);
     yTicks = everyNth(yTicks, (height - below - 6) / 12);
     // In steps of 8 pixels, so that the chart holds still while its labels change.
     box.left = Math.max(32, Math.ceil((widest(yTicks) + 8) / 8) * 8) + (chart.y ? 16 : 0);
