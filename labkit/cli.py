@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
+
+from labkit import __version__
 
 __all__ = ["main"]
 
@@ -28,12 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         epilog="Any other option goes to JupyterLab, as in: labkit course --no-browser --port 8890",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="store_true", help="show labkit's version and exit")
+    parser.add_argument("--version", action="version", version=f"labkit {__version__}")
     parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
     options, others = parser.parse_known_args(arguments)
-    if options.version:
-        print(f"labkit {version('labkit')}")
-        parser.exit()
     folders, jupyter_options = _separate(others)
     if len(folders) > 1:
         parser.error(f"give one folder, not {len(folders)}: {', '.join(folders)}")

@@ -157,8 +157,8 @@ UPDATERS = {
 }
 
 
-def updater(answer: Function, name: str) -> None:
-    """Check an updater's rule, the function that `lk.Updater` takes, over several steps.
+def updater(answer: Any, name: str) -> None:
+    """Check an `lk.Updater` of your own, or just its rule, over several steps.
 
     The rule is called as `rule(gradient, state, lr, *options)`, and returns what is subtracted from
     the parameters. `state.t` counts updates from 1, and any other name on `state` starts at zero.
@@ -177,7 +177,7 @@ def updater(answer: Function, name: str) -> None:
     >>> lk.checks.updater(momentum, "momentum")
     momentum is right.
     """
-    check(answer, choose(UPDATERS, name), _over_steps)
+    check(getattr(answer, "rule", answer), choose(UPDATERS, name), _over_steps)
 
 
 def schedule(

@@ -7,6 +7,7 @@ import torch
 from sklearn import metrics
 from torch.nn import functional as F
 
+import labkit as lk
 from labkit import checks
 
 
@@ -120,6 +121,14 @@ def test_a_right_answer_passes(check, name, capsys):
     assert capsys.readouterr().out.endswith(" is right.\n")
 
 
+def test_an_updater_is_checked_by_its_rule(capsys):
+    def momentum(gradient, state, lr, beta):
+        return lr * state.velocity.mul_(beta).add_(gradient)
+
+    checks.updater(lk.Updater(momentum, state=["velocity"], lr=0.1, beta=0.9), "momentum")
+    assert capsys.readouterr().out == "momentum is right.\n"
+
+
 def biased_adam(g, state, lr, b1, b2, eps):
     state.m.lerp_(g, 1 - b1)
     state.v.lerp_(g * g, 1 - b2)
@@ -181,3 +190,9 @@ def halving(iteration, epoch):
 def test_a_wrong_schedule_is_explained(answer, reference, words):
     with pytest.raises(AssertionError, match=words):
         checks.schedule(answer, reference)
+
+
+def test_a_right_schedule_passes_against_a_built_in_one(capsys):
+    checks.schedule(cosine, lk.schedules.Cosine(0.1, 100))
+    checks.schedule(halving, lk.schedules.Exponential(0.1, 0.5, by="epoch"))
+    assert capsys.readouterr().out == "cosine is right.\nhalving is right.\n"
