@@ -1,5 +1,7 @@
 """The data sets that need no network."""
 
+import functools
+
 import pytest
 import torch
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
@@ -39,6 +41,7 @@ def test_malignant_is_the_rarer_class():
 @pytest.mark.parametrize("name", [*TOYS, "running_sum"])
 def test_a_generated_set_depends_on_its_seed_alone(name):
     make = getattr(lk.datasets, name)
+    make = functools.partial(make, noise=0.1) if name == "spiral" else make
     state = torch.get_rng_state()
     assert torch.equal(make().x, make().x) and not torch.equal(make().x, make(seed=1).x)
     assert torch.equal(torch.get_rng_state(), state)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -40,7 +41,8 @@ class Number:
         values = _floats(column, place)
         fill = float(np.nanmedian(values))
         values[np.isnan(values)] = fill
-        size = float(np.abs(values).max()) or 1.0  # dividing first keeps the squares finite
+        # Dividing by a power of two is exact, and keeps the squares finite.
+        size = 2.0 ** (math.frexp(np.abs(values).max())[1] - 1)
         mean, scale = size * float((values / size).mean()), size * float((values / size).std())
         return cls(str(column.name), fill, mean, scale or 1.0, column.dtype.kind == "M", unit)
 

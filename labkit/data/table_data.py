@@ -83,17 +83,18 @@ class TableData(Data):
     def _state(self) -> dict[str, Any]:
         return self._encoding.state()
 
-    def _load_state(self, state: Mapping[str, Any]) -> None:
+    def _load_state(self, state: Mapping[str, Any]) -> Any:
         """Take over the saved scaling: the saved weights are right for no other."""
         saved = Encoding.from_state(state)
         if saved == self._encoding:
-            return
+            return self
         _check_same(saved, self._encoding)
         parts = [part for part in (self, self.validation) if isinstance(part, TableData)]
         anew = [_encoded(part.table, saved, part.batch_size) for part in parts]
         for part, new in zip(parts, anew):
             part.x, part.y, part._encoding = new.x, new.y, saved
         self._report.notes.append("A checkpoint's scaling has replaced the figures above.")
+        return self
 
     def __repr__(self) -> str:
         report = self._report

@@ -175,7 +175,7 @@ def _gather(
     header_line, names = header
     width = len(names)
     named = max((at + 1 for at, name in enumerate(names) if name), default=width)
-    pieces = [np.empty((0, width), dtype=TEXT)]
+    pieces: list[np.ndarray] = [np.empty((0, width), dtype=TEXT)]
     lines = [np.array([], dtype=np.int64)]
     count = repeats = 0
     while chunk := list(itertools.islice(rows, CHUNK_ROWS)):

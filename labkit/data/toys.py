@@ -161,6 +161,8 @@ def spiral(
 ) -> Data:
     """Two arms that wind around each other one and three quarter times.
 
+    The points are evenly spaced, so `seed` matters only with some `noise`.
+
     >>> data = lk.datasets.spiral(noise=0.1)
     >>> data.features, data.classes
     (['x1', 'x2'], ['0', '1'])
