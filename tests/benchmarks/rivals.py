@@ -22,10 +22,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.benchmarks.workloads import WORKLOADS
-
-LR = 1e-3
-
+from tests.benchmarks.workloads import LR, WORKLOADS
 
 # Each trainer returns a function that trains for an epoch, and gives (steps so far, epoch's loss).
 
