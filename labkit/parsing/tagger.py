@@ -9,6 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from labkit.data.conllu import Sentence
+from labkit.data.treebanks import Treebank
 from labkit.parsing.beam import Task
 from labkit.parsing.search import beam_search
 from labkit.parsing.vocabulary import pad
@@ -52,46 +54,82 @@ class LeftToRight:
         return np.column_stack([states["next"], states["last_tag"]])
 
 
-class Tagger(nn.Module):
-    """A table with one score for each (word, tag before it, tag).
+def label_bias() -> Treebank:
+    """Two sentences, `a b c` tagged A B C and `a b e` tagged A D E, as train, dev and test.
 
-    >>> tagger = lk.parsing.Tagger(words=["a", "b"], tags=["A", "B"])
-    >>> tagger.table.data[tagger.words.index("b"), :, tagger.tags.index("B")] = 1
-    >>> tagger.tag(["b", "b"])
-    ['B', 'B']
+    The tag of `b` depends on the word after it, which a `Tagger` has not yet seen.
+
+    >>> [sentence.tags for sentence in lk.parsing.label_bias().train]
+    [('A', 'B', 'C'), ('A', 'D', 'E')]
+    """
+    both = [Sentence(list("abc"), list("ABC")), Sentence(list("abe"), list("ADE"))]
+    return Treebank(both, list(both), list(both))
+
+
+class Tagger(nn.Module):
+    """A table with one score for each (word, tag before it, tag) of these sentences.
+
+    It trains as a `Parser` does, with `local_lab` or `global_lab`.
+
+    >>> data = lk.parsing.label_bias()
+    >>> tagger = lk.parsing.Tagger(data.train)
+    >>> lk.parsing.global_lab(tagger, data).fit(epochs=30, progress=False)
+    >>> tagger.tag(["a", "b", "c"]), tagger.tag(["a", "b", "e"])
+    (['A', 'B', 'C'], ['A', 'D', 'E'])
     """
 
     is_global: Tensor
 
-    def __init__(self, words: Sequence[str], tags: Sequence[str]) -> None:
+    def __init__(self, sentences: Sequence[Sentence]) -> None:
         super().__init__()
-        self.words, self.tags = tuple(words), tuple(tags)
-        self.system = LeftToRight(len(tags))
-        # On the middle axis, the last place (-1) stands for the start of the sentence.
-        self.table = nn.Parameter(torch.zeros(len(words), len(tags) + 1, len(tags)))
+        self.words = tuple(sorted({word for sentence in sentences for word in sentence.words}))
+        self.tags = tuple(sorted({tag for sentence in sentences for tag in sentence.tags}))
+        self.system = LeftToRight(len(self.tags))
+        self.action_names = self.tags
+        # Each axis that is looked up has a last place, -1: for a word that was never seen, and
+        # for the start of the sentence.
+        shape = (len(self.words) + 1, len(self.tags) + 1, len(self.tags))
+        self.table = nn.Parameter(torch.zeros(shape))
         self.register_buffer("is_global", torch.tensor(False))
 
-    def encode(self, sentences: Sequence[Sequence[str]]) -> Tensor:
-        """Word numbers for `task`, [sentences, words] and padded with -1."""
-        if unknown := {word for words in sentences for word in words} - set(self.words):
-            raise ValueError(f"The tagger knows {list(self.words)}, but not {sorted(unknown)}.")
-        numbers = pad([[self.words.index(word) for word in words] for words in sentences], -1)
-        return torch.from_numpy(numbers).to(self.table.device)
+    def encode(self, sentences: Sequence[Sentence]) -> dict[str, Tensor]:
+        """The arguments of `task`: word numbers [sentences, words], and the lengths."""
+        numbers = {word: number for number, word in enumerate(self.words)}
+        words = pad([[numbers.get(word, -1) for word in s.words] for s in sentences], -1)
+        return {
+            "words": torch.from_numpy(words).to(self.table.device),
+            "lengths": torch.tensor([len(sentence) for sentence in sentences]),
+        }
 
-    def task(self, words: Tensor) -> Task:
+    def gold(self, sentence: Sentence) -> list[int]:
+        """The actions that give the sentence its own tags."""
+        if unknown := sorted(set(sentence.tags) - set(self.tags)):
+            raise ValueError(
+                f"{sentence!r} has the tags {unknown}, and the tagger only {list(self.tags)}. "
+                "Build the tagger from sentences that hold every tag."
+            )
+        return [self.tags.index(tag) for tag in sentence.tags]
+
+    def task(self, words: Tensor, lengths: Tensor) -> Task:
         """A batch of encoded sentences, ready for `beam_search` or `gold_scores`."""
-        lengths = (words >= 0).sum(1).cpu().numpy()
 
         def score(features: np.ndarray, sentences: np.ndarray) -> Tensor:
             place, last_tag = torch.from_numpy(features).T
             place = place.clamp(max=words.shape[1] - 1)  # a finished state's scores are not used
             return self.table[words[torch.from_numpy(sentences), place], last_tag]
 
-        return Task(self.system, self.system.start(lengths), score)
+        return Task(self.system, self.system.start(lengths.cpu().numpy()), score)
 
     def tag(self, words: Sequence[str], *, width: int = 8) -> list[str]:
         """The best tags that a beam of this width finds."""
-        if not len(words):
-            return []
-        beam = beam_search(self.task(self.encode([words])), width, local=not self.is_global)
-        return [self.tags[action] for action in beam.best_actions()[0]]
+        return self._tag_all([Sentence(words, ["_"] * len(words))], width)[0]
+
+    def evaluate(self, sentences: Sequence[Sentence], *, width: int = 8) -> dict[str, float]:
+        """Tag the sentences, and compare with their own tags: `tag_accuracy`."""
+        found = zip(sentences, self._tag_all(sentences, width))
+        right = [tag == gold for sentence, tags in found for tag, gold in zip(tags, sentence.tags)]
+        return {"tag_accuracy": sum(right) / len(right)}
+
+    def _tag_all(self, sentences: Sequence[Sentence], width: int) -> list[list[str]]:
+        beam = beam_search(self.task(**self.encode(sentences)), width, local=not self.is_global)
+        return [[self.tags[action] for action in row[row >= 0]] for row in beam.best_actions()]

@@ -1,0 +1,116 @@
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+
+import labkit as lk
+from labkit.charts import Links, Points, Text
+from labkit.parsing import (
+    Parser,
+    Sentence,
+    Tagger,
+    global_lab,
+    label_bias,
+    lattice,
+    local_lab,
+    survival,
+    transition_slider,
+    transitions,
+    tree_chart,
+    trees,
+)
+
+PANELS = [lattice, transitions, trees, survival]
+SENTENCE = Sentence(
+    ["she", "ate", "the", "$x^$", "."],
+    ["PRON", "VERB", "DET", "NOUN", "PUNCT"],
+    [2, 0, 4, 2, 2],
+    ["nsubj", "root", "det", "obj", "punct"],
+)
+
+
+@pytest.fixture
+def lab(treebank):
+    """A lab whose parser gets SENTENCE right."""
+    return local_lab(Parser.load(Path(__file__).with_name("parser-v1.safetensors")), treebank)
+
+
+def marks(chart, kind):
+    return [mark for mark in chart.marks if isinstance(mark, kind)]
+
+
+@pytest.mark.parametrize("build", [local_lab, global_lab])
+def test_panels_draw_and_change_nothing(build, parser, treebank):
+    watched, alone = build(copy.deepcopy(parser), treebank), build(parser, treebank)
+    for _ in range(2):
+        charts = [chart for panel in PANELS for chart in panel(watched)]
+        watched.fit(epochs=1, progress=False)
+    alone.fit(epochs=2, progress=False)
+    torch.testing.assert_close(watched.model.state_dict(), alone.model.state_dict(), rtol=0, atol=0)
+    lk.charts.figure([*charts, *trees(watched, SENTENCE)]).canvas.draw()
+    assert watched.plot(lattice).axes
+
+
+def test_the_lattice_shows_the_rank_of_gold_and_where_it_fell():
+    data = label_bias()
+    tagger = Tagger(data.train)
+    tagger.table.data[0, :, 0] = 9  # a is A
+    tagger.table.data[1, :, 2:4] = 2  # b looks like C or D, and is B
+    tagger.table.data[2, :, 2] = 1  # c is C
+    (chart,) = lattice(global_lab(tagger, data, width=2), 0)
+    _, gold, fell = marks(chart, Points)
+    assert (gold.x.tolist(), gold.y.tolist()) == ([0, 1, 2, 3], [1, 1, 2, 1])
+    assert (fell.x.tolist(), fell.y.tolist()) == ([2], [2])
+    assert marks(chart, Text)[0].texts == ["A", "B", "C"]
+    assert chart.note == "a b c: gold fell at step 2"
+
+
+def test_the_table_of_transitions(lab):
+    stack, buffer, action, arc = (t.texts for t in marks(transitions(lab, SENTENCE)[0], Text)[1::2])
+    assert list(zip(stack, buffer, action, arc))[1:4] == [
+        ("ROOT she", "ate the $x^$ .", "SHIFT", ""),
+        ("ROOT she ate", "the $x^$ .", "LEFT(nsubj)", "ate → she"),
+        ("ROOT ate", "the $x^$ .", "SHIFT", ""),
+    ]
+
+
+def test_one_transition_at_a_time(lab):
+    (chart,) = transitions(lab, SENTENCE, step=4)
+    labels, _, places = (text.texts for text in marks(chart, Text))
+    assert labels == ["nsubj"]
+    assert places == ["stack", "", "stack", "stack", "buffer", "buffer"]
+    assert transitions(lab, SENTENCE, step=10)[0].note == "finished"
+    with pytest.raises(ValueError, match="from 0 to 10"):
+        transitions(lab, SENTENCE, step=11)
+
+
+def test_the_slider_redraws(lab):
+    slider, picture = transition_slider(lab, SENTENCE).children
+    first = bytes(picture.value)
+    slider.value = slider.max
+    assert slider.max == 10 and first.startswith(b"\x89PNG") and bytes(picture.value) != first
+
+
+def test_wrong_heads_and_wrong_labels_are_red():
+    parse = SENTENCE.with_tree([2, 0, 2, 2, 2], ["obj", "root:x", "det", "obj", "punct"])
+    chart = tree_chart(parse, SENTENCE)
+    assert marks(chart, Links)[0].color == ["red", "blue", "red", "blue", "blue"]
+    assert chart.note.startswith("4 of 5 heads are right, 3 with their labels")
+
+
+def test_survival_follows_the_history_through_a_rewind(parser, treebank):
+    lab = global_lab(parser, treebank)
+    lab.fit(epochs=2, progress=False)
+    lab.rewind(3)
+    batches, epochs, _, whole = survival(lab)[0].marks
+    assert batches.y.tolist() == pytest.approx(lab.history.steps["alive_steps"].tolist()[:3])
+    assert epochs.x.tolist() == [2]
+    assert whole.y == 2 * sum(map(len, treebank.train)) / 48
+
+
+def test_panels_say_what_they_need(lab):
+    with pytest.raises(ValueError, match="a row from 0 to 11"):
+        trees(lab, 12)
+    with pytest.raises(TypeError, match="needs a Parser"):
+        trees(local_lab(Tagger(label_bias().train), label_bias()))
