@@ -16,7 +16,7 @@ def or_zero(total, divisor):
 
 
 def by_sklearn(score):
-    return lambda logits, targets: score(targets.int(), (logits.sigmoid() > 0.5).int())
+    return lambda logits, targets: score(targets.tolist(), logits.sigmoid().round().tolist())
 
 
 def by_torch(optimizer, settings):
