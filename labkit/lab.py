@@ -170,6 +170,10 @@ class Lab(Run):
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write this training as a script that needs only torch.
 
+        Its `train(model, batches)` takes one step per batch, from step 0, with the settings as
+        they stand. A batch is `(x, y)`, followed by `sample_weight` and `mask` if this lab's data
+        has them. What a script cannot express is refused by name.
+
         >>> lab.export("train.py")
         """
         from labkit.experiments.export import export

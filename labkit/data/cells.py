@@ -20,12 +20,12 @@ MISSING = {
 DASHES = {"-", "--", "---", "–", "—", "−"}  # missing too, unless the column has "+" as well
 NO_NUMBER = {"none", "nil", "missing", "unknown", "n.d.", "nd", "na", "n/a", "??", "*"} | DASHES
 
-_CURRENCY = r"(?:US|R|A|C)?[$€£¥₹₩]"
-_UNIT = r"%|‰|°[CF]?|[mckµμ]?m[23]?|[mkµμ]?g|m?[lL]|m?s|min|h|lbs?|oz|ft|km/h|mph|kWh?|[KMGT]B"
+CURRENCY = r"(?:US|R|A|C)?[$€£¥₹₩]"
+UNIT = r"%|‰|°[CF]?|[mckµμ]?m[23]?|[mkµμ]?g|m?[lL]|m?s|min|h|lbs?|oz|ft|km/h|mph|kWh?|[KMGT]B"
 NUMBER = re.compile(
-    rf"(?P<open>\()?(?P<sign>[-+])?(?:(?P<before>{_CURRENCY}) ?(?P<late_sign>-)?)?"
+    rf"(?P<open>\()?(?P<sign>[-+])?(?:(?P<before>{CURRENCY}) ?(?P<late_sign>-)?)?"
     r"(?P<digits>[.,]?\d(?:[\d.,]|[ '’](?=\d{3}(?!\d)))*)(?P<exponent>[eE][-+]?\d+)?"
-    rf"(?: ?(?P<unit>{_CURRENCY}|{_UNIT})| (?P<word>[^\W\d_]{{1,12}}(?:/\w+)?))?"
+    rf"(?: ?(?P<unit>{CURRENCY}|{UNIT})| (?P<word>[^\W\d_]{{1,12}}(?:/\w+)?))?"
     r"(?(open)\)|(?P<last_sign>-)?)",
     re.ASCII,
 )

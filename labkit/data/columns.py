@@ -201,5 +201,6 @@ def looks_like_ids(column: pd.Series) -> bool:
         return False
     if distinct < len(present):
         return distinct > max(FEW, len(present) / 3) and bool(ID_NAME.search(str(column.name)))
-    counts_rows = float(present.max()) - float(present.min()) < 1.1 * distinct
-    return counts_rows or bool(ID_NAME.search(str(column.name)))
+    stride = float(np.median(np.diff(np.sort(present.to_numpy(dtype=np.float64)))))
+    counts_rows = float(present.max()) - float(present.min()) < 1.1 * distinct * stride
+    return (counts_rows and distinct >= 10) or bool(ID_NAME.search(str(column.name)))

@@ -148,7 +148,16 @@ class Data:
         """A CSV, TSV or xlsx file, or a DataFrame, made ready to predict the column `target`.
 
         Scaling, the filling of gaps and the encoding of categories are learned on the training
-        rows. Display the result to see what was done to each column.
+        rows. Display the result to see what was done to each column. `validation` is a fraction,
+        or another table. A numeric target is scaled too, so losses are in its standard deviations;
+        `lab.predict(table)` answers in the target's own labels or units: an array, or for several
+        targets a DataFrame.
+
+        Numbers stay numbers unless listed in `categorical`, also in the target. Several numeric
+        targets form one [rows, targets] array; with a label among them the model must return a
+        dict by target name. Rows with no target are dropped; so are constant columns, and text
+        that hardly repeats. `features` and `classes` size a model, and `table` has the rows as
+        read. The limits are `lk.read_table`'s, 1,000 categories a column, and 10^9 encoded values.
 
         >>> import pandas as pd
         >>> table = pd.DataFrame({"mass": [1.0, 2.5, 4.0, 6.5] * 5, "kind": list("aabb") * 5})
@@ -208,11 +217,11 @@ class Data:
         lengths = {}
         for name, part in zip(PARTS, parts):
             setattr(self, name, as_tensors(part, name))
-            for i, tensor in enumerate(leaves(getattr(self, name))):
+            for place, tensor in _named_arrays(getattr(self, name), name):
                 if tensor.ndim == 0:
-                    raise ValueError(f"{name} is one number, but a value per row is expected.")
-                lengths[f"array {i + 1} of {name}" if i else name] = len(tensor)
-        if "x" not in lengths:
+                    raise ValueError(f"{place} is one number, but a value per row is expected.")
+                lengths[place] = len(tensor)
+        if not list(leaves(self.x)):
             raise ValueError("x holds no array. For a loss with no data, give Lab None as data.")
         if len(set(lengths.values())) > 1:
             counts = ", ".join(f"{name} has {length}" for name, length in lengths.items())
@@ -225,7 +234,7 @@ class Data:
         for mask in leaves(self.mask):
             check_mask(mask, "mask")
         self.mask = map_tree(Tensor.bool, self.mask)
-        self.rows = torch.arange(lengths["x"])
+        self.rows = torch.arange(max(lengths.values()))
 
     def _hold_out(self, validation: Any, split_seed: int) -> None:
         if validation is None or isinstance(validation, Data):
@@ -269,13 +278,22 @@ class Data:
     def _state(self) -> dict[str, Any]:
         return {}
 
-    def _load_state(self, state: dict[str, Any]) -> None:
-        pass
+    def _load_state(self, state: dict[str, Any]) -> Data:
+        """The data to go on with. Labs may share this one, so a change makes a copy."""
+        return self
 
 
 def as_data(data: Any) -> Data | None:
     """What `Lab` and `evaluate` accept: a `Data`, a bare loader, or None."""
     return data if data is None or isinstance(data, Data) else Data.from_loader(data)
+
+
+def _named_arrays(tree: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(tree, Tensor):
+        yield name, tree
+    elif tree is not None:
+        for key, part in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _named_arrays(part, f"{name}[{key!r}]")
 
 
 def _is_iterable(value: Any) -> bool:

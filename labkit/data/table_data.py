@@ -15,7 +15,7 @@ import torch
 
 from labkit.data.cells import text_column
 from labkit.data.columns import Category, check_text, is_text
-from labkit.data.data import Data
+from labkit.data.data import Data, whole_number
 from labkit.data.splits import stratified_split
 from labkit.data.table_encoding import Encoding, describe, learn_inputs, learn_target
 from labkit.data.table_sources import Source, listed, open_source
@@ -83,18 +83,22 @@ class TableData(Data):
     def _state(self) -> dict[str, Any]:
         return self._encoding.state()
 
-    def _load_state(self, state: Mapping[str, Any]) -> Any:
-        """Take over the saved scaling: the saved weights are right for no other."""
+    def _load_state(self, state: Mapping[str, Any]) -> Data:
+        """These rows under the saved scaling: the saved weights are right for no other."""
         saved = Encoding.from_state(state)
         if saved == self._encoding:
             return self
         _check_same(saved, self._encoding)
-        parts = [part for part in (self, self.validation) if isinstance(part, TableData)]
-        anew = [_encoded(part.table, saved, part.batch_size) for part in parts]
-        for part, new in zip(parts, anew):
-            part.x, part.y, part._encoding = new.x, new.y, saved
-        self._report.notes.append("A checkpoint's scaling has replaced the figures above.")
-        return self
+        data = self._encoded_with(saved)
+        if isinstance(self.validation, TableData):
+            data.validation = self.validation._encoded_with(saved)
+        return data
+
+    def _encoded_with(self, encoding: Encoding) -> TableData:
+        data = _encoded(self.table, encoding, self.batch_size)
+        data.rows, data.shuffle = self.rows, self.shuffle
+        data._report.notes.append("The columns are scaled as in the checkpoint that was loaded.")
+        return data
 
     def __repr__(self) -> str:
         report = self._report
@@ -216,7 +220,7 @@ def _split(
         strata = ranks * min(QUANTILES, max(1, len(frame) // 5)) // len(frame)
         if frame[targets[0]].nunique() <= min(QUANTILES, len(frame) // 2):
             strata = ranks
-    held_out = stratified_split(strata, float(fraction), seed)
+    held_out = stratified_split(strata, float(fraction), whole_number(seed, "split_seed", 0))
     if not held_out.any():
         raise ValueError(
             f"No two of the {len(frame):,} rows share a value of {listed(targets)}, so none can "

@@ -45,7 +45,7 @@ OTHER_FORMATS = {
 # What other alphabets look like when read as Windows-1252: runs of accented letters, signs
 # inside words, or an accented capital after a small letter.
 NOT_WESTERN = re.compile(
-    r"[^\x00-\x7f\xa0]{4}|[a-zà-ÿ][À-ÖØ-ÞŽŠŸŒ]|[ƒ†‡ˆ‰˜¤¦¨¬¯¸ÐÞðþŸ]"
+    r"[^\x00-\x7f\xa0]{4}|[a-zà-ÿ]{2}[À-ÖØ-ÞŽŠŸŒ]|[ƒ†‡ˆ‰˜¤¦¨¬¯¸ÐÞðþŸ]"
     r"|[A-Za-zÀ-ÿ][¡¢£¥§©±¶¹¼½¾¿‚„‹›][A-Za-zÀ-ÿ]|[£¥³¹¼¾][a-zà-ÿ]|[ÂÃ][^\x00-\x7f]"
 )
 
@@ -71,6 +71,14 @@ def _check_bytes(count: int) -> None:
         )
 
 
+def _read_to_limit(file: Any) -> bytes:
+    content = io.BytesIO()
+    while piece := file.read(2**20):
+        content.write(piece.encode() if isinstance(piece, str) else piece)
+        _check_bytes(content.tell())
+    return content.getvalue()
+
+
 def read_bytes(source: Any) -> bytes:
     """The content of a path or an open file, unpacked if it is gzipped."""
     if isinstance(source, str | os.PathLike):
@@ -82,20 +90,18 @@ def read_bytes(source: Any) -> bytes:
             )
         _check_bytes(path.stat().st_size)
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = _read_to_limit(file)
     elif hasattr(source, "read"):
-        content = source.read(MAX_BYTES + 1)
-        content = content.encode() if isinstance(content, str) else content
+        content = _read_to_limit(source)
     else:
         raise TypeError(
             f"A table is a path, an open file or a DataFrame, not a {type(source).__name__}."
         )
-    if content.startswith(b"\x1f\x8b") and len(content) <= MAX_BYTES:
+    if content.startswith(b"\x1f\x8b"):
         try:
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_BYTES + 1)
+            content = _read_to_limit(gzip.GzipFile(fileobj=io.BytesIO(content)))
         except (OSError, EOFError, zlib.error) as error:
             raise ValueError(f"The gzip file is damaged ({error}). Fetch it again.") from error
-    _check_bytes(len(content))
     for start, kind in OTHER_FORMATS.items():
         if content.startswith(start):
             raise ValueError(

@@ -10,12 +10,17 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from labkit.data.cells import TEXT, is_missing, is_value, tidy
+from labkit.data.cells import CURRENCY, TEXT, UNIT, is_missing, is_value, tidy
 from labkit.data.table_files import SAMPLE_ROWS, Row, check_size
 
 CHUNK_ROWS = 100  # few lists alive at once leave the garbage collector idle, and halve the time
 TAIL_ROWS = 20
 TOTAL = re.compile(r"((grand )?totals?|totale|totaal|sum|summe|gesamt|итого|合计|合計):?", re.I)
+UNITS = re.compile(
+    rf"[(\[].*[)\]]|(in )?({UNIT}|{CURRENCY}|\S+/\S+|usd|eur|gbp|vol\.? ?%|hp|cc|ppm|bar|[kh]?pa)"
+    r"|(count|unit|year|month|day|hour|minute|second|degree|gram|point|ratio|percent)s?",
+    re.IGNORECASE,
+)
 FOOTNOTE = re.compile(r"[#*©]|```|(sources?|notes?)\b|[^:]+: |\(\d+ rows?", re.I)
 
 
@@ -40,7 +45,7 @@ def find_table(
         header, body = start[index], start[index + 1 :]
         if index:
             notes.append(f"The lines above the column names in line {header[0]} were left out.")
-        if len(body) > 1 and _is_units(body[0][1], numeric):
+        if len(body) > 1 and _is_units(body[0], numeric, header_line is not None):
             notes.append(f"Line {body.pop(0)[0]} was left out: it holds units, not values.")
     body_rows = _without_footer(itertools.chain(body, filled), header[1], notes)
     columns, lines = _gather(body_rows, header, notes)
@@ -102,10 +107,8 @@ def _find_header(rows: list[Row], numeric: set[int]) -> int:
         (at for at, (_, cells) in enumerate(rows) if _count(cells) >= usual and has_values(cells)),
         0,
     )
-    if not numeric:  # all is text, so the first full row names the columns, or the one above it
-        line, above = rows[first - 1]
-        adjacent = first > 0 and line + 1 == rows[first][0] and _count(above) == usual - 1
-        return first - 1 if adjacent and (not above[0] or 1 < len(above) < width) else first
+    if not numeric:
+        return _header_of_text(rows, first, usual)
 
     def fitness(index: int) -> tuple[bool, int, int]:
         cells = rows[index][1]
@@ -121,11 +124,29 @@ def _find_header(rows: list[Row], numeric: set[int]) -> int:
     line, cells = rows[first]
     if _numbers_are_names(cells, numeric):
         return first
+    if first and rows[first - 1][0] + 1 == line and 1 < _count(rows[first - 1][1]):
+        return first - 1  # a header that is too short, as the count of cells will show
     raise ValueError(
         f"Line {line} holds values ({', '.join(cells[:4])}) where a header with the column names "
         "should be. Add one, or call lk.read_table(path, header_line=0) for a table without "
         f"names, or header_line={line} if these are the names."
     )
+
+
+def _header_of_text(rows: list[Row], first: int, usual: int) -> int:
+    """With no numbers to go by, it is the first full row, or one with a gap just above that."""
+    line, cells = rows[first]
+    above_line, above = rows[first - 1]
+    if first and above_line + 1 == line and _count(above) == usual - 1:
+        if len(above) > 1 and above[-1]:
+            return first - 1
+    below = [number for number, _ in rows[first + 1 : first + 3]]
+    if len(cells) == 2 and len(below) == 2 and line + 1 < below[0] == below[1] - 1:
+        raise ValueError(
+            f"Line {line} may be a title or the column names. Say where the names are: "
+            f"lk.read_table(path, header_line={line}) or header_line={below[0]}."
+        )
+    return first
 
 
 def _numbers_are_names(cells: list[str], numeric: set[int]) -> bool:
@@ -140,14 +161,23 @@ def _numbers_are_names(cells: list[str], numeric: set[int]) -> bool:
     return years or numbers == list(range(len(numbers)))
 
 
-def _is_units(cells: list[str], numeric: set[int]) -> bool:
+def _is_units(row: Row, numeric: set[int], header_is_sure: bool) -> bool:
+    """Whether the row below the header holds units. It may also be the true header."""
+    line, cells = row
     if len(cells) > 1 and all(not cell.strip("-:") for cell in cells):
         return True  # no column has a unit, or a rule is drawn under the names
-    words = [at for at, cell in enumerate(cells) if at in numeric and _is_word(cell)]
+    words = [cell for at, cell in enumerate(cells) if at in numeric and _is_word(cell)]
     if not words or any(map(is_value, cells)):
         return False
-    alone = len(cells) > 1 and not any(map(_is_word, cells[: words[0]] + cells[words[0] + 1 :]))
-    return len(words) > 1 or alone or cells[words[0]][0] in "(["
+    if sum(bool(UNITS.fullmatch(word)) for word in words) >= len(words) / 2:
+        return True
+    if len(words) > 1 and not header_is_sure:
+        raise ValueError(
+            f"Line {line} has words ({', '.join(words[:4])}) in columns of numbers. If these are "
+            f"the column names, call lk.read_table(path, header_line={line}); if they are units "
+            "or remarks, remove the line."
+        )
+    return False
 
 
 def _without_footer(rows: Iterator[Row], names: list[str], notes: list[str]) -> Iterator[Row]:

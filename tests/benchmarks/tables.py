@@ -108,7 +108,7 @@ def growth():
         _, small, large = [cost(Path(folder, "a.csv"), rows) for rows in (100, 10**5, 10**6)]
     print("| | 100,000 rows | 1,000,000 rows | ratio (10 is linear) |\n" + "| --- " * 4 + "|")
     for name, few, many in zip(["seconds", "peak MB"], small, large):
-        print(f"| {name} | {few:.3g} | {many:.3g} | {many / few:.1f} |")
+        print(f"| {name} | {few:,.1f} | {many:,.1f} | {many / few:.1f} |")
 
 
 def main():

@@ -202,8 +202,10 @@ def test_another_table_is_evaluated_with_the_training_scale():
 def test_predict_after_save_and_load(tmp_path, seed):
     lab = trained(from_table(pets(), "price"), 1, "mse")
     lab.save(tmp_path / "lab")
-    loaded = trained(from_table(pets(seed=seed), "price"), 1, "mse", epochs=0)
+    shared = from_table(pets(seed=seed), "price")
+    loaded = trained(shared, 1, "mse", epochs=0)
     loaded.load(tmp_path / "lab")
+    assert torch.equal(shared.x, from_table(pets(seed=seed), "price").x)  # other labs may use it
     assert np.array_equal(loaded.predict(pets(seed=2)), lab.predict(pets(seed=2)))
     assert loaded.evaluate() == lab.evaluate(loaded.data.validation.table)
 
@@ -219,8 +221,8 @@ def test_a_checkpoint_of_other_columns_is_refused(tmp_path):
 def test_an_encoding_stored_in_format_1_still_loads():
     frame = pd.DataFrame({"kg": [14, None, 2], "coat": ["long", "short", None], "y": [*"aba"]})
     data = from_table(frame, "y", validation=None)
-    data._load_state(json.loads(Path(__file__).with_name("table_format_1.json").read_text()))
-    assert data.x.tolist() == [[2, 1, 0], [-1, 0, 1], [-4, 0, 0]]
+    state = json.loads(Path(__file__).with_name("table_format_1.json").read_text())
+    assert data._load_state(state).x.tolist() == [[2, 1, 0], [-1, 0, 1], [-4, 0, 0]]
 
 
 def changed(row, name, value):

@@ -5,6 +5,7 @@ import datetime
 import gzip
 import io
 import os
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -186,6 +187,7 @@ def test_a_workbooks_numbers_are_never_in_doubt():
         ("0,1,label\n0.5,0.1,a\n0.2,0.3,b\n", ["0", "1", "label"]),
         ("Sales\ncountry,2019,2020\nPeru,5,6\nChad,7,8\n", ["country", "2019", "2020"]),
         ("Words\n\nword,kind\ncat,noun\nrun,verb\n", ["word", "kind"]),
+        ("a,,c\nx,y,z\nu,v,w\n", ["a", "column_2", "c"]),
         ("a,b\n", ["a", "b"]),
         ("city\nNew York\nLima\n", ["city"]),
         ("Weight, kg;Height, m\n1,5;2,5\n", ["Weight, kg", "Height, m"]),
@@ -207,10 +209,12 @@ TWO_SHEETS = workbook(a=ROWS, b=[["x", "y"], [1, 2], [3, 4], [5, 6]])
         ("a\n01/02/2024\n", "day_first", {"day_first": True}, [pd.Timestamp(2024, 2, 1)]),
         ("5.1,3.5,x\n4.9,3.0,y\n", "Line 1 holds values", {"header_line": 0}, [5.1, 4.9]),
         ("400,450\n0.1,0.2\n", "header_line=1", {"header_line": 1}, [0.1]),
+        ("Pets, all\nsize,age\n1,2\n3,4\n", "header_line=2", {"header_line": 2}, [1, 3]),
+        ("Pets, all\n\nx,y\na,b\nc,d\n", "header_line=3", {"header_line": 3}, ["a", "c"]),
         (CYRILLIC, "Line 1 is not UTF-8.*encoding=", {"encoding": "cp1251"}, ["Москва"]),
         (TWO_SHEETS, r"several sheets: \['a', 'b'\]", {"sheet": "b"}, [1, 3, 5]),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_doubt_is_an_error_that_names_the_option(content, message, options, expected):
     with pytest.raises(ValueError, match=message):
@@ -224,6 +228,7 @@ BAD = {
     "Too many cells in line 6": 'Title\na,b\n"two\nlines",2\n\nx,4,5\ny,6\nz,7\n',
     "Too many cells in line 2: it has 3": "a,b\nx,y,z\nu,v,w\n",
     "Too many cells in line 502": "a,b\n" + "1,2\n" * 500 + "1,2,3\n",
+    "Too many cells in line 2: it has 4": "x,y\n1,5,2,5\n3,5,4,5\n",
     "Too few cells in line 4": "a,b,c\n1,2,3\n4,5,6\n7,8",
     "Line 2 opens a quotation": 'a,b\n1,"x\n2,y\n',
     "Line 3 opens a quotation": 'a,b\n0,w\n1,"x\n2,"y"\n3,z\n',
@@ -261,6 +266,16 @@ def test_limits(monkeypatch, limit, unit, kind):
     monkeypatch.setattr(table_files, f"MAX_{limit}", 2)
     with pytest.raises(ValueError, match=f"more than 2 {unit}"):
         read(SAME[kind])
+
+
+def test_a_small_file_takes_little_memory(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b\n1,2\n")
+    read_table(tmp_path / "a.csv")  # this one imports
+    tracemalloc.start()
+    read_table(tmp_path / "a.csv")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 5_000_000
 
 
 def test_a_small_gzip_file_is_not_unpacked_past_the_limit(monkeypatch):
