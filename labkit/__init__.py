@@ -19,6 +19,7 @@ from labkit.engine.torch_optimizer import TorchOptimizer
 from labkit.engine.updater import Updater
 from labkit.engine.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
 from labkit.lab import Lab
+from labkit.playground import playground, race
 from labkit.run.callbacks import Checkpoint, EarlyStopping
 from labkit.run.guards import NonFiniteError
 from labkit.run.replay import ReplayError
@@ -32,8 +33,6 @@ _LAZY = {
     "parsing": "labkit.parsing",
     "probes": "labkit.probes",
     "compare": "labkit.panels:compare",
-    "playground": "labkit.playground:playground",
-    "race": "labkit.playground:race",
     "sweep": "labkit.experiments.sweep:sweep",
     "TensorBoard": "labkit.run.tensorboard:TensorBoard",
 }

@@ -115,7 +115,9 @@ class RaceBoard(Board):
         self.refresh()
 
     def _refresh(self) -> None:
-        rated = [label for label, one in self.race.updaters.items() if isinstance(one.lr, int | float)]
+        rated = [
+            label for label, one in self.race.updaters.items() if isinstance(one.lr, int | float)
+        ]
         if rated != list(self.rates):
             old, self.rates = self.rates, {label: RacerRate(self, label) for label in rated}
             self.rate_row.children = [rate.widget for rate in self.rates.values()]

@@ -86,7 +86,9 @@ class Race(Showable, Plottable):
         steps = self.steps if steps is None else whole_number(steps, "steps")
         updaters = self.updaters if updaters is None else _labelled(updaters)
         _check_start(self._surface, start)
-        labs = {label: _descend(self._surface, one, start, steps) for label, one in updaters.items()}
+        labs = {
+            label: _descend(self._surface, one, start, steps) for label, one in updaters.items()
+        }
         # Nothing is kept until all have run, so a failure leaves the last race as it was.
         self.start, self.steps, self.updaters, self.labs = start, steps, updaters, labs
         self.paths: dict[str, np.ndarray] = {}
@@ -237,7 +239,9 @@ def _check_start(surface: Surface, start: Pair) -> None:
             )
         (slope,) = torch.autograd.grad(height, point)
     if not (height.isfinite() and slope.isfinite().all()):
-        raise ValueError(f"The loss or its slope is not finite at {_place(start)}. Start elsewhere.")
+        raise ValueError(
+            f"The loss or its slope is not finite at {_place(start)}. Start elsewhere."
+        )
 
 
 def _labelled(given: Any) -> dict[str, Updater]:

@@ -53,7 +53,9 @@ class Surface:
     bounds: tuple[Pair, Pair]
     start: Pair
     steps: int = 100
-    updaters: Mapping[str, Updater] = field(default_factory=lambda: _five(0.02, 0.01, 0.5, 0.03, 0.1))
+    updaters: Mapping[str, Updater] = field(
+        default_factory=lambda: _five(0.02, 0.01, 0.5, 0.03, 0.1)
+    )
     minima: tuple[Pair, ...] = ()
 
     def height(self, point: Tensor) -> Tensor:
@@ -112,7 +114,7 @@ SURFACES = {
             "himmelblau",
             himmelblau,
             ((-6, 6), (-4.8, 4.8)),
-            (-0.4, -0.5),
+            (0, -3),
             updaters=_five(0.005, 0.003, 0.5, 0.03, 0.15),
             minima=((3, 2), (-2.8051, 3.1313), (-3.7793, -3.2832), (3.5844, -1.8481)),
         ),
