@@ -10,6 +10,7 @@ A panel reads a lab and never changes it. One short function makes a new one:
 """
 
 from labkit.panels.catalogue import PANELS, available, plot, resolve
+from labkit.panels.comparison import compare
 from labkit.panels.panel import Panel
 
-__all__ = ["PANELS", "Panel", "available", "plot", "resolve"]
+__all__ = ["PANELS", "Panel", "available", "compare", "plot", "resolve"]

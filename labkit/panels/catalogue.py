@@ -2,22 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from labkit.charts import figure
 from labkit.engine.patterns import unknown
-from labkit.panels import curves
+from labkit.engine.stages import STAGES
+from labkit.panels import average, backward, curves, feed, forward, losses, predictions, updates
 from labkit.panels.panel import Panel, from_function
+from labkit.panels.traits import traits
 from labkit.run.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+
+def _has(trait: str) -> Callable[[Run], bool]:
+    return lambda lab: trait in traits(lab)
+
+
+def _clips(lab: Run) -> bool:
+    return lab.settings["clip"] is not None or lab.stages["clip"] is not STAGES["clip"]
+
+
+def _remembers(lab: Run) -> bool:
+    members = ((block, member) for block in lab.blocks for member in block.members[:1])
+    return any(set(block.state_of(member)) - {"t"} for block, member in members)
+
+
+def _averages(lab: Run) -> bool:
+    return lab.settings["average"] is not None and "held out" in traits(lab)
+
+
 _BUILT_IN = [
+    from_function(feed.batch, stage="feed", applies=_has("inputs")),
+    from_function(forward.activations, stage="forward", applies=_has("layers")),
+    from_function(forward.activation_history, stage="forward", applies=_has("layers")),
+    from_function(forward.feature_maps, stage="forward", applies=_has("maps")),
     from_function(curves.loss, stage="loss"),
-    from_function(curves.metrics, stage="metrics"),
+    from_function(losses.positions, stage="loss", applies=_has("positions")),
+    from_function(losses.worst_samples, stage="loss", applies=_has("targets")),
+    from_function(losses.sample_losses, stage="weight", applies=_has("inputs")),
+    from_function(curves.metrics, stage="metrics", applies=curves.has_metrics),
+    from_function(predictions.boundary, stage="metrics", applies=_has("plane")),
+    from_function(predictions.confusion, stage="metrics", applies=_has("classes")),
+    from_function(predictions.predictions, stage="metrics", applies=_has("values")),
+    from_function(backward.gradients, stage="backward", applies=_has("steps")),
+    from_function(backward.activation_gradients, stage="backward", applies=_has("layers")),
+    from_function(backward.clipping, stage="clip", applies=_clips),
+    from_function(updates.sizes, stage="regularize", applies=_has("steps")),
+    from_function(updates.updater_state, stage="update", applies=_remembers),
+    from_function(curves.rate, stage="update", applies=lambda lab: lab.lr is not None),
+    from_function(updates.blocks, stage="update"),
+    from_function(updates.weights, stage="decay", applies=_has("steps")),
+    from_function(updates.update_ratio, stage="apply", applies=_has("steps")),
+    from_function(average.average, stage="average", applies=_averages),
 ]
 
 PANELS: Mapping[str, Panel] = MappingProxyType({panel.name: panel for panel in _BUILT_IN})

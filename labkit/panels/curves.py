@@ -2,52 +2,154 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from labkit.charts import Chart, Line, Rule, Thinner
+from labkit.charts import Chart, Line, Thinner
+from labkit.engine.patterns import name_of
 from labkit.panels.memory import kept
 from labkit.panels.panel import NothingToShow
+from labkit.panels.timeline import FADED, needs_log, over_steps, split_line
 from labkit.run.run import Run
 
-FADED = 0.3
+Curve = tuple[np.ndarray, np.ndarray]
+POINTS = 600
+TREND_WINDOWS = 40  # the trend averages over about this part of the run
+MOST_DOTS = 40
 
 
 def loss(lab: Run) -> list[Chart]:
-    """Both curves should fall. When validation turns up and training does not, it overfits."""
-    parts = [name for name in _columns(lab) if _is_loss(name)]
-    return [_chart(lab, name) for name in ["loss", *parts]]
+    """The loss should fall. If validation turns up while training falls, the model overfits."""
+    return [_chart(lab, name) for name in loss_columns(lab)]
 
 
 def metrics(lab: Run) -> list[Chart]:
-    """Trust the validation curve: a growing gap to training means that the model memorizes."""
-    names = [name for name in _columns(lab) if not _is_loss(name)]
-    if not names:
+    """Judge by validation: a growing gap to training means that the model memorizes."""
+    if names := metric_columns(lab):
+        return [_chart(lab, name) for name in names]
+    if has_metrics(lab):
         raise NothingToShow("Nothing has been measured yet.")
-    return [_chart(lab, name) for name in names]
+    raise NothingToShow("This lab has no metrics. Add some: lab.set(metrics=['accuracy']).")
 
 
-def _columns(lab: Run) -> list[str]:
-    names = [*lab.history.names, *(name.removeprefix("val_") for name in lab.history.epoch_names)]
-    return [name for name in dict.fromkeys(names) if name not in ("loss", "lr", "iteration")]
+def rate(lab: Run) -> Chart:
+    """The rate that each step really used. The loss often drops where the rate does."""
+    if lab.lr is None and not np.isfinite(lab.history.values("lr", future=True)).any():
+        raise NothingToShow("This updater has no learning rate.")
+    x, y = each_step(lab, "lr")
+    marks = [*_abandoned(lab, "lr"), *split_line(lab, x, y, color="blue", gaps=True)]
+    log = needs_log(y) and bool((y != 0).all())
+    note = (
+        f"{lab.history.values('lr')[-1]:.3g} in the last step" if lab.iteration else "No steps yet"
+    )
+    floor = None if log else (0, None)
+    return over_steps(lab, "Learning rate", marks, log_y=log, y_range=floor, note=note)
 
 
-def _is_loss(name: str) -> bool:
-    return name == "penalty" or name.endswith("_loss")
+def has_metrics(lab: Run) -> bool:
+    return bool(_given_metrics(lab) or metric_columns(lab))
+
+
+def loss_columns(lab: Run) -> list[str]:
+    """The total, each output's loss where there are several, and the penalty."""
+    parts = [name for name in lab.history.names if name.endswith("_loss") or name == "penalty"]
+    # A metric may be called log_loss.
+    taken = tuple(name_of(metric) for metric in _given_metrics(lab) if not isinstance(metric, str))
+    return ["loss", *(name for name in parts if not name.endswith(taken))]
+
+
+def metric_columns(lab: Run) -> list[str]:
+    """Those of the steps, and those that only an evaluation measures."""
+    evaluated = [name[4:] for name in lab.history.epoch_names if name.startswith("val_")]
+    others = {"lr", *loss_columns(lab)}
+    return [name for name in dict.fromkeys(lab.history.names + evaluated) if name not in others]
+
+
+def _given_metrics(lab: Run) -> list[Any]:
+    found: list[Any] = []
+    for given in map(lab.settings.get, ("metrics", "weighted_metrics")):
+        for listed in given.values() if isinstance(given, Mapping) else [given]:
+            found += listed if isinstance(listed, list | tuple) else [listed]
+    return [metric for metric in found if metric is not None]
+
+
+def each_step(lab: Run, name: str) -> Curve:
+    """A column of the whole recorded run, thinned so that its spikes survive."""
+    values = lab.history.values(name, future=True)
+    x, y = _thinner(lab, name).extremes(values, lab.history.revision)
+    return x, y
+
+
+def trend(lab: Run, name: str) -> Curve:
+    """A column's moving mean. The window narrows toward the start, where curves are steep."""
+    values = lab.history.values(name, future=True)
+    x, y = _thinner(lab, name).means(values, lab.history.revision)
+    reach, places = len(y) // TREND_WINDOWS, np.arange(len(y))
+    if not reach:
+        return x, y
+    offsets = np.arange(-reach, reach + 1)
+    around = places[:, None] + offsets  # (points, window)
+    near = y[around.clip(0, len(y) - 1)]
+    counted = (abs(offsets) <= places[:, None] // 2) & (around < len(y)) & np.isfinite(near)
+    with np.errstate(invalid="ignore", over="ignore"):
+        means = np.where(counted, near, 0).sum(1) / counted.sum(1)
+    return x, np.where(np.isfinite(y), means, np.nan)
+
+
+def each_epoch(lab: Run, name: str) -> Curve:
+    """A column of the epochs, placed at the steps where they ended."""
+    history = lab.history
+    values = history.epoch_values(name, future=True)
+    rows, y = _thinner(lab, name).extremes(values, history.revision)
+    return history.epoch_values("iteration", future=True)[rows], y
+
+
+def _thinner(lab: Run, name: str) -> Thinner:
+    return kept(lab, ("curve", name), lambda: Thinner(points=POINTS))
+
+
+def _abandoned(lab: Run, name: str) -> list[Line]:
+    style: dict[str, Any] = {"color": "gray", "opacity": FADED, "width": 1, "gaps": True}
+    return [
+        Line(future.iterations, future.columns[name], label="abandoned", **style)
+        for future in lab.history.abandoned
+        if name in future.columns
+    ]
 
 
 def _chart(lab: Run, name: str) -> Chart:
     history = lab.history
-    marks: list[Any] = []
+    if not history.length:
+        return over_steps(lab, title_of(name), Line([], []), y_range=(0, 1), note="No steps yet")
+    marks, shown, latest = _abandoned(lab, name), [], []
+    gaps = name != "loss"  # elsewhere NaN means that nothing was there to count
     if name in history.names:
-        values = history.values(name, future=True)
-        x, y = kept(lab, ("curve", name), Thinner).extremes(values, history.revision)
-        past = np.searchsorted(x, lab.iteration)
-        marks.append(Line(x[:past], y[:past], label="training", color="blue"))
-        marks.append(Line(x[past:], y[past:], color="blue", opacity=FADED))
-    if f"val_{name}" in history.epoch_names:
-        x, y = history.epoch_values("iteration"), history.epoch_values(f"val_{name}")
-        marks.append(Line(x, y, label="validation", color="orange", dots=True))
-    marks += [Rule(x=edit.iteration, label=edit.label) for edit in history.edits[-12:]]
-    return Chart(name, marks, x="step", timeline=True)
+        x, y = trend(lab, name)
+        steps = each_step(lab, name)
+        smoothed = len(x) >= TREND_WINDOWS
+        if smoothed:
+            marks += split_line(lab, *steps, color="blue", opacity=0.25, width=1, gaps=gaps)
+        marks += split_line(lab, x, y, label="training", color="blue", gaps=gaps or smoothed)
+        shown.append(y)
+        if lab.iteration:
+            place = max(0, int(np.searchsorted(x, lab.iteration)) - 1)
+            latest.append(f"training {y[place]:.3g}")
+    if (column := f"val_{name}") in history.epoch_names:
+        x, y = each_epoch(lab, column)
+        dots = len(x) <= MOST_DOTS
+        marks += split_line(lab, x, y, label="validation", color="orange", dots=dots, gaps=gaps)
+        shown.append(y)
+        latest += [f"validation {value:.3g}" for value in history.epoch_values(column)[-1:]]
+    note = ", ".join(latest) or "At the start"
+    return over_steps(lab, title_of(name), marks, log_y=wants_log(name, shown), note=note)
+
+
+def wants_log(name: str, curves: list[np.ndarray]) -> bool:
+    return "accuracy" not in name and needs_log(*curves)
+
+
+def title_of(name: str) -> str:
+    """A column's name. Only labkit's own words get a capital: an output may be called `kl`."""
+    return name.capitalize() if name in ("loss", "penalty", "accuracy", "perplexity") else name

@@ -1,0 +1,49 @@
+"""The average stage: the averaged parameters against the raw ones, on held-out rows."""
+
+from __future__ import annotations
+
+from time import process_time
+from typing import Any
+
+from labkit.charts import Chart
+from labkit.panels import by_layer, verdicts
+from labkit.panels.curves import title_of, wants_log
+from labkit.panels.panel import NothingToShow
+from labkit.panels.steps import trail_of
+from labkit.run.run import Run
+
+MOST_ROWS = 2048
+SAMPLES = 24
+MOST_FIGURES = 3
+
+
+def average(lab: Run) -> list[Chart]:
+    """The average lags at first. Once training only jitters, it should be smoother and better."""
+    if lab.settings["average"] is None:
+        raise NothingToShow("This lab keeps no average. Try lab.set(average=lk.Average(0.99)).")
+    data, which = verdicts.held_out(lab)
+    if data.rows is not None:
+        whole, data = len(data), verdicts.some_rows(data, MOST_ROWS)
+        which = f"{len(data):,} {which} rows" if whole > MOST_ROWS else which
+
+    def measure(step: Any = None) -> dict[str, dict[str, float]]:
+        return {"raw": lab.evaluate(data, averaged=False), "averaged": lab.evaluate(data)}
+
+    started = process_time()
+    now = measure()
+    trail = trail_of(lab, "average", SAMPLES)
+    found = trail.fill(lab, measure, process_time() - started)
+    # A traced step is measured once it is done.
+    found = {iteration + 1: value for iteration, value in found.items()} | {lab.iteration: now}
+    sampled = trail.sampled(lab, found, None, now)
+    charts = []
+    for name in [name for name in now["raw"] if name != "penalty"][:MOST_FIGURES]:
+        figure = sampled.pick(
+            lambda both, name=name: {kind: both[kind][name] for kind in both if name in both[kind]}  # type: ignore[misc]
+        )
+        note = ", ".join(f"{kind} {value:.3g}" for kind, value in figure.now.items())
+        log = wants_log(name, [list(both.values()) for both in figure.values])  # type: ignore[misc]
+        charts.append(
+            by_layer.over_time(lab, f"{title_of(name)} on {which}", figure, note=note, log=log)
+        )
+    return charts

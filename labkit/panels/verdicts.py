@@ -1,0 +1,170 @@
+"""What the model says about rows of data, beside the truth, in evaluation mode."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from time import process_time
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from labkit.data.batches import Batch, count_rows
+from labkit.data.cursors import open_cursor
+from labkit.data.data import Data
+from labkit.data.trees import leaves
+from labkit.engine.losses import Loss
+from labkit.engine.objective import Head
+from labkit.engine.step import Step
+from labkit.engine.values import align
+from labkit.panels.panel import NothingToShow
+from labkit.panels.steps import PATIENCE, is_training
+from labkit.run.evaluation import looking
+from labkit.run.run import Run
+
+T = TypeVar("T")
+MOST_ROWS = 20_000
+MOST_ROWS_LIVE = 512
+LIVE_SECONDS = 0.05
+SMALL_ROW = 256  # values; rows up to this size are evaluated hundreds at a time
+
+
+class Verdict(NamedTuple):
+    """One output. `classes` is 0 for values. The tensors have one shape, batch axis first."""
+
+    classes: int
+    predicted: Tensor
+    true: Tensor
+    counted: Tensor
+
+
+def judged_heads(lab: Run, step: Step) -> list[Head]:
+    """The outputs that have a loss against a target."""
+    return [head for head in lab._engine.objective.heads(step) if isinstance(head.loss, Loss)]
+
+
+def verdict_of(head: Head, step: Step) -> Verdict | None:
+    """None where the loss is the user's own and the shapes do not tell what it compares."""
+    output, target, mask = head.pair(step)
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim):
+        return None
+    assert isinstance(head.loss, Loss)
+    output, kind, axis = output.detach(), head.loss.kind, head.loss.axis
+    labelled = not target.is_floating_point() and target.shape == output.shape[:-1]
+    if kind == "classes" or (kind == "any" and labelled and output.shape[-1] > 1):
+        classes, predicted = output.shape[axis], output.argmax(axis)
+        true = target.argmax(axis) if target.shape == output.shape else target.long()
+        counted = ~output.isnan().any(axis) & (true >= 0) & (true < classes)
+    elif output.shape != target.shape or output.is_complex():
+        return None
+    elif kind in ("binary", "signs"):
+        classes, predicted = 2, (output > threshold(head.loss)).long()
+        true, counted = (target > (0.5 if kind == "binary" else 0)).long(), ~output.isnan()
+    else:
+        classes, predicted, true = 0, output.float(), target.float()
+        counted = predicted.isfinite() & true.isfinite()
+    if mask is not None and mask.shape[0] == len(counted):
+        counted = counted & align(mask, counted, "mask", head.name)
+    return Verdict(classes, predicted.cpu(), true.cpu(), counted.cpu())
+
+
+def threshold(loss: Loss) -> float:
+    return 0.5 if loss.scores == "probabilities" else 0.0
+
+
+def held_out(lab: Run) -> tuple[Data, str]:
+    """The validation data, or else the training data, and which of the two it is."""
+    if lab.data is None:
+        raise NothingToShow("This lab has no data.")
+    if lab.data.validation is not None:
+        return lab.data.validation, "validation"
+    if not can_read(lab.data):
+        raise NothingToShow("Reading ahead would use up the iterator. Give the data a validation=.")
+    return lab.data, "training"
+
+
+def can_read(training: Data) -> bool:
+    return training.rows is not None or open_cursor(training).replayable
+
+
+def some_rows(data: Data, most: int) -> Data:
+    """Up to so many rows, always the same ones, in an order of which any start is a fair sample."""
+    if data.rows is None:
+        return data
+    part = data.take(torch.randperm(len(data), generator=torch.Generator().manual_seed(0))[:most])
+    inputs = list(leaves(part.x))
+    if inputs and all(x.is_floating_point() and x[0].numel() <= SMALL_ROW for x in inputs):
+        part.batch_size = max(part.batch_size or 1, MOST_ROWS_LIVE)
+    return part
+
+
+def batches_of(lab: Run, data: Data, most: int) -> Iterable[Batch]:
+    trainer = lab._trainer
+    if data.rows is None and data is lab.data.validation:  # type: ignore[union-attr]
+        # An iterator can be read only once, so all readers share the cursor that holds its items.
+        kept = trainer.evaluation_cursors
+        cursor = kept.get(id(data)) or kept.setdefault(id(data), open_cursor(data))
+    else:
+        cursor = open_cursor(some_rows(data, most))
+    cursor.device, cursor.dtype = trainer.engine.device, trainer.engine.dtype
+    yield from cursor.every_batch()
+
+
+def forward_all(lab: Run, batches: Iterable[Batch], read: Callable[[Step], T]) -> list[T]:
+    """`read(step)` for each batch, walked as an evaluation walks it, up to the loss stage."""
+    trainer, results = lab._trainer, []
+    with lab._reading(), looking(trainer, averaged=True):
+        plan = trainer.plan[: trainer.names.index("loss")]
+        for batch in batches:
+            step = trainer.engine.new_step(
+                trainer.iteration, trainer.epoch, lambda b=batch: b, False
+            )
+            for name, stage in plan:
+                stage(step)
+                step.stage = name
+            results.append(read(step))
+    return results
+
+
+def survey(
+    lab: Run, data: Data, which: str, read: Callable[[Step], T], most: int = MOST_ROWS
+) -> tuple[list[T], str]:
+    """`read(step)` over as much of the data as there is time for, and words on how much that was."""
+    live = is_training(lab)
+    most, rows = min(most, MOST_ROWS_LIVE) if live else most, 0
+    deadline = process_time() + (LIVE_SECONDS if live else PATIENCE)
+
+    def go_on(batch: Batch) -> bool:
+        nonlocal rows
+        if rows and (rows >= most or process_time() > deadline):
+            return False
+        rows += count_rows(batch.y, batch.x)
+        return True
+
+    results = forward_all(lab, itertools.takewhile(go_on, batches_of(lab, data, most)), read)
+    if not results:
+        raise NothingToShow(f"The {which} data gave no batch.")
+    out_of = f" of {len(data):,}" if data.rows is not None and rows < len(data) else ""
+    return results, f"{rows:,}{out_of} {which} rows"
+
+
+def class_names(lab: Run, output: str, count: int) -> list[str]:
+    """From `data.classes` where it fits this output; otherwise the numbers."""
+    names = getattr(lab.data, "classes", None)
+    names = names.get(output) if isinstance(names, Mapping) else names
+    return [str(name) for name in (names if _has_length(names, count) else range(count))]
+
+
+def feature_names(lab: Run, count: int) -> list[str] | None:
+    names = getattr(lab.data, "features", None)
+    return [str(name) for name in names] if _has_length(names, count) else None  # type: ignore[union-attr]
+
+
+def _has_length(names: Any, count: int) -> bool:
+    return names is not None and len(names) == count
+
+
+def titled(title: str, output: str, outputs: Any) -> str:
+    """A chart's title names its output only where there are several."""
+    return f"{title}: {output}" if len(outputs) > 1 else title
