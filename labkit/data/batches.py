@@ -39,6 +39,8 @@ def place(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
 def count_rows(*trees: Any) -> int:
     """The length of the first tensor that has one; 1 if there is none."""
+    if type(trees[0]) is Tensor and trees[0].ndim:
+        return trees[0].shape[0]
     for tensor in leaves(trees):
         if tensor.ndim:
             return tensor.shape[0]

@@ -17,6 +17,8 @@ from labkit.data.data import Data
 from labkit.data.streams import CPU, Streams, derive_seed
 from labkit.data.trees import copy_tree, leaves, map_tree
 
+BYTES_AHEAD = 2**19
+
 
 class Cursor:
     """The cursor of a lab with no data: each step is an epoch of one empty batch."""
@@ -30,6 +32,9 @@ class Cursor:
     def batch(self) -> Batch:
         """The next batch, as tensors that the step may write to."""
         return Batch()
+
+    def forget(self) -> None:
+        """Drop what was gathered ahead: the arrays or the settings may have changed."""
 
     def advance(self) -> bool:
         """Move past that batch, and tell whether it ended an epoch."""
@@ -62,8 +67,19 @@ class RowCursor(Cursor):
         self.epoch = self.offset = self.epoch_seed = 0
         self._order: tuple[Any, Tensor, Tensor] | None = None
         self._placed: tuple[Any, list[Any], bool] | None = None
+        self._ahead: dict[int, Batch] = {}  # by offset
+        self._reach = 1
 
     def batch(self) -> Batch:
+        if self.offset not in self._ahead:
+            self._read_ahead()
+        return self._ahead.pop(self.offset)  # asked for again, it is gathered afresh
+
+    def forget(self) -> None:
+        self._ahead, self._reach = {}, 1
+
+    def _read_ahead(self) -> None:
+        """Gather many batches with one call, and more each time, where that changes no bit."""
         if self.offset == 0:
             self.epoch_seed = self.seed  # a new seed waits for a new epoch
         key = (self.epoch_seed, self.epoch, self.device)
@@ -73,14 +89,24 @@ class RowCursor(Cursor):
                 generator = torch.Generator().manual_seed(derive_seed(*key[:2]))
                 order = torch.randperm(self.size, generator=generator)
             self._order = (key, self._beside_arrays(order), self.rows[order])
-        span = slice(self.offset, self._end())
-        return self._gather(self._order[1][span], self._order[2][span].clone())
+        start, size = self.offset, self.batch_size
+        arrays = [array for array in self._arrays()[0] if array is not None]
+        # Rounding may depend on where in memory a batch starts.
+        sizes = [size * a.nbytes // self.size if isinstance(a, Tensor) else 1 for a in arrays]
+        count = min(self._reach, (self.size - start) // size - 1, BYTES_AHEAD // (sum(sizes) or 1))
+        several = count > 1 and arrays and not any(nbytes % 64 for nbytes in sizes)
+        span = slice(start, start + count * size if several else self._end())
+        batch = self._gather(self._order[1][span], self._order[2][span].clone())
+        self._ahead, self._reach = {start: batch}, min(4 * self._reach, 64)
+        if several:
+            parts = [[None] * count if p is None else p.unsafe_split(size) for p in batch]
+            self._ahead = dict(zip(range(start, span.stop, size), map(Batch._make, zip(*parts))))
 
     def advance(self) -> bool:
         self.offset = self._end()
         if self.offset < self.size:
             return False
-        self.epoch, self.offset = self.epoch + 1, 0
+        self.epoch, self.offset, self._ahead = self.epoch + 1, 0, {}
         return True
 
     def every_batch(self) -> Iterator[Batch]:
@@ -99,6 +125,7 @@ class RowCursor(Cursor):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self.offset, self.epoch_seed = state["epoch"], state["offset"], state["seed"]
+        self.forget()
 
     def _end(self) -> int:
         end = self.offset + self.batch_size
@@ -219,6 +246,10 @@ class LoaderCursor(Cursor):
         item = self._item(self.position)
         if item is None and self.position and self.replayable:
             self._next_pass()
+            item = self._item(0)
+        elif item is None and self.position:  # the `__iter__` of some iterators starts them over
+            self.position, self._pass = 0, None
+            self.number += 1
             item = self._item(0)
         if item is None:
             raise ValueError(

@@ -20,6 +20,10 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
 
 
+class _Guess(tuple[Any, Any, list[torch.Tensor]]):
+    pass
+
+
 class _DeviceGenerator:
     """An accelerator's global generator, with the methods of a `torch.Generator`."""
 
@@ -53,12 +57,36 @@ class Streams:
         self._bits: Any = np.random.PCG64(seed)
         numpy_state = {**self._bits.state, "has_gauss": 0, "gauss": 0.0}
         self._resting: State = (random.Random(seed).getstate(), numpy_state, states)
-        self.active = False
+        self.active = self._draws = False
+        self._idle: tuple[Any, Any] | None = None
+        self._guesses = 0
 
     def get(self) -> State:
         return self._read() if self.active else self._resting
 
+    def guess(self) -> State:
+        """As `get`, but faster while nothing seems to draw from Python or numpy.
+
+        Their states are taken to be as they last were. That is looked into ever more rarely, and
+        `guessed_right` tells for sure.
+        """
+        self._guesses += 1
+        if self._idle is not None and self._guesses & (self._guesses - 1):  # no power of two
+            return _Guess((*self._idle, [generator.get_state() for generator in self.generators]))
+        state = self._read()
+        self._note(state)
+        self._idle = None if self._draws else state[:2]
+        return state
+
+    def guessed_right(self, state: State) -> bool:
+        return not isinstance(state, _Guess) or state[:2] == self._read()[:2]
+
+    def _note(self, state: State) -> None:
+        if self._idle not in (None, state[:2]):
+            self._idle, self._draws = None, True
+
     def set(self, state: State) -> None:
+        self._idle = None
         if self.active:
             self._write(state)
         else:
@@ -102,6 +130,8 @@ class Streams:
 
     def _swap(self) -> None:
         state, bits = self._read(), np.random.get_bit_generator()
+        if self.active:
+            self._note(state)
         np.random.set_bit_generator(self._bits)
         self._write(self._resting)
         self._resting, self._bits, self.active = state, bits, not self.active

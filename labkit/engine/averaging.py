@@ -13,7 +13,7 @@ from torch import Tensor
 from labkit.data.trees import copy_tree
 from labkit.engine.formula import Part
 from labkit.engine.schedules import check_number
-from labkit.engine.values import widen
+from labkit.engine.values import no_grad, widen
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,12 +47,15 @@ class Averages:
 
     def __init__(self, rule: Average | None, parameters: Mapping[str, Tensor], names: Any) -> None:
         self.rule, self.parameters, self.names = rule, parameters, names
+        self.start()
+
+    def start(self) -> None:
         self.load_state_dict({"count": 0, "values": {}})
 
     def update(self) -> dict[str, Tensor]:
         if self.rule is not None and self.values:
             self.count += 1
-            with torch.no_grad():
+            with no_grad():
                 parameters = [widen(self.parameters[name]) for name in self.values]
                 share = 1 - self.rule._kept(self.count)
                 torch._foreach_lerp_(list(self.values.values()), parameters, share)

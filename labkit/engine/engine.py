@@ -39,6 +39,7 @@ class Engine:
         self.parameters: dict[str, Tensor] = {name: paths[name] for name in self.aliases.values()}
         self.device, self.dtype = placement(model)
         self.zero = torch.zeros((), dtype=torch.promote_types(self.dtype, torch.float32))
+        self.one = torch.ones_like(self.zero)
 
         self.objective = Objective(settings, self.device, self.dtype)
         self.metrics = Metrics(self.objective, settings.metrics, settings.weighted_metrics)
@@ -51,7 +52,7 @@ class Engine:
         self.reentrant: bool | None = None  # found out at the next backward
         self.parents: list[weakref.ref[nn.Module]] = []  # the models that this was forked from
         self.warned: set[str] = set()
-        self._phases: dict[Any, tuple[tuple[str, ...], list[Tensor]]] = {}
+        self._phases: dict[Any, tuple[tuple[str, ...], tuple[Tensor, ...]]] = {}
         self._options: dict[int, dict[str, Any]] = {
             id(block.updater): block.updater._at(0, 0)
             for block in self.layout.blocks
@@ -86,7 +87,7 @@ class Engine:
         )
         return step
 
-    def trained(self, step: Step) -> tuple[tuple[str, ...], list[Tensor]]:
+    def trained(self, step: Step) -> tuple[tuple[str, ...], tuple[Tensor, ...]]:
         """The names and the parameters that train in this step."""
         patterns = None
         if callable(self.settings.train_only):
@@ -97,12 +98,20 @@ class Engine:
                 self._phases.clear()
             chosen = choose("*" if patterns is None else patterns, self.aliases, "train_only")
             names = tuple(name for name in self.layout.names if name in chosen)
-            self._phases[patterns] = names, [self.parameters[name] for name in names]
+            self._phases[patterns] = names, tuple(self.parameters[name] for name in names)
         return self._phases[patterns]
 
     def options(self, updater: Updater, step: Step) -> dict[str, Any]:
         """An updater's options in this step. Writing to `step.lr` scales the rate of each."""
-        options = self._options.get(id(updater)) or updater._at(step.iteration, step.epoch)
+        options = self._options.get(id(updater))
+        if options is None:
+            options = updater._at(step.iteration, step.epoch)
+            if options.get("lr", 0) < -1e-12:
+                self.warn_once(
+                    "negative rate",
+                    f"The schedule gives the rate {options['lr']:g} at step {step.iteration}, so "
+                    "training now climbs the loss. End the schedule at 0, as with max(0, ...).",
+                )
         scheduled = vars(step)["_scheduled_lr"]
         if step.lr != scheduled and "lr" in options:
             ratio = options["lr"] / scheduled if scheduled else 1

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from labkit.engine.step import Step
 
+_autograd = torch.autograd.Variable._execution_engine.run_backward
+
 
 def differentiate(step: Step) -> dict[str, Tensor]:
     """The gradient of the loss, for each parameter that trains in this step and was used."""
@@ -26,6 +28,9 @@ def differentiate(step: Step) -> dict[str, Tensor]:
         engine.reentrant = survey(loss, engine.strangers())
     if engine.reentrant:
         gradients = _through_grad_fields(loss, list(step.parameters.values()), parameters)
+    elif type(loss) is Tensor and loss.is_cpu and loss.dtype == engine.one.dtype and not loss.ndim:
+        # torch.autograd.grad, less the Python around it, which is a tenth of a small step.
+        gradients = _autograd((loss,), (engine.one,), False, False, parameters, True, False)
     else:
         gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
     return {name: gradient for name, gradient in zip(names, gradients) if gradient is not None}
@@ -60,7 +65,7 @@ def _nodes(loss: Tensor) -> Iterator[Any]:
             yield node
 
 
-def _through_grad_fields(loss: Tensor, every: list[Tensor], wanted: list[Tensor]) -> Any:
+def _through_grad_fields(loss: Tensor, every: list[Tensor], wanted: Any) -> Any:
     """Reentrant checkpointing works with `.backward()` alone. The user's `.grad`s are put back."""
     before = [parameter.grad for parameter in every]
     try:

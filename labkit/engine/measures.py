@@ -102,7 +102,8 @@ def accuracy(loss: Loss, name: str, pair: Pair) -> Values:
         output, target, mask = _binary(loss, name, pair)
         threshold = 0.5 if loss.scores == "probabilities" or loss.kind == "values" else 0
         return (output > threshold) == (target > (0 if loss.kind == "signs" else 0.5)), mask
-    output, target, mask = _classes_on(-1, loss, name, pair)
+    ready = loss.kind == "classes" and pair.output.ndim == 2
+    output, target, mask = pair if ready else _classes_on(-1, loss, name, pair)
     return output.argmax(-1) == (target.argmax(-1) if target.is_floating_point() else target), mask
 
 

@@ -25,9 +25,9 @@ from labkit.engine.measures import (
 from labkit.engine.objective import BARE, Head, Objective, per_output
 from labkit.engine.patterns import name_of
 from labkit.engine.step import Step
-from labkit.engine.values import align, divide, readable, widen
+from labkit.engine.values import align, divide, no_grad, readable, widen
 
-RESERVED = ("loss", "penalty", "lr", "iteration")
+RESERVED = ("loss", "val_loss", "penalty", "lr", "iteration")
 
 
 class Metric:
@@ -51,12 +51,13 @@ class Metric:
         """The sum of this batch's weighted values, and the sum of their weights."""
         head = self.head
         if isinstance(head.loss, Term):
-            values = head.losses(step).detach()
+            with torch.enable_grad():  # it may differentiate
+                values = head.losses(step).detach()
             share = head.share(step, widen(values))
             weights, mask = share.weights if self.weighted else None, share.mask
         else:
-            values, mask = self.measure(head.loss, head.name, self._pair(step))
-            weights = self._weights(step)
+            values, mask = self.measure(head.loss, head.name, head.pair(step))
+            weights = self._weights(step) if self.weighted else None
         if mask is None and weights is None:
             total = values.count_nonzero() if values.dtype == torch.bool else widen(values).sum()
             return total, values.numel()
@@ -80,7 +81,7 @@ class Metric:
         weights = self._weights(step)
         if self.weighted and weights is None:
             weights = torch.ones(step._rows, device=self.device)
-        return unmasked_rows(self.given, self.head.loss, self.head.name, self._pair(step), weights)
+        return unmasked_rows(self.given, self.head.loss, self.head.name, self.head.pair(step), weights)
 
     def fresh(self) -> Any:
         """A copy with no state yet. The user's own object is never updated."""
@@ -114,12 +115,6 @@ class Metric:
                 "average over classes, or make a metric for each."
             ) from None
 
-    def _pair(self, step: Step) -> Any:
-        pair = self.head.pair(step)
-        if not isinstance(pair.output, Tensor):
-            return pair
-        return pair._make((pair.output.detach(), pair.target, pair.mask))
-
     def _weights(self, step: Step) -> Tensor | None:
         if not self.weighted:
             return None
@@ -148,6 +143,10 @@ class Metrics:
         return self._bound[names]
 
     def measure(self, step: Step) -> dict[str, Any]:
+        with no_grad():
+            return self._measure(step)
+
+    def _measure(self, step: Step) -> dict[str, Any]:
         values = {}
         for metric in self.bound(step)[1]:
             if metric.has_state or metric.whole_set:
@@ -168,6 +167,7 @@ class Metrics:
         outputs = [name for name, value in step.outputs.items() if isinstance(value, Tensor)]
         several = len({*outputs, *(head.name for head in heads)}) > 1
         columns = {head.name: f"{head.name}_loss" for head in heads} if several else {}
+        columns = {name: column + "_1" * (column in RESERVED) for name, column in columns.items()}
         judged = [head for head in heads if isinstance(head.loss, Loss)]
         if not judged:  # terms alone train the model, but an output with a target can be judged
             judged = [Head(name, plain_loss(name)) for name in outputs if name in step.targets]

@@ -145,10 +145,10 @@ class Objective:
         """Targets, or weights or masks `like` those targets, as a dict by output name."""
         if value is None:
             return {}
-        if isinstance(value, Mapping):
-            return {name: part for name, part in value.items() if part is not None}
         if isinstance(value, tuple):
             return {f"output_{i}": part for i, part in enumerate(value) if part is not None}
+        if type(value) is not Tensor and isinstance(value, Mapping):
+            return {name: part for name, part in value.items() if part is not None}
         if like is None:
             return dict.fromkeys(self._targeted, value)
         return dict.fromkeys([*self._targeted, *self.terms] if self.names else [BARE], value)

@@ -124,6 +124,9 @@ def match_classes(
         one_hot = (target.sum(loss.axis) == 1) & (target.amin(loss.axis) == 0)
         if not (one_hot if mask is None else one_hot | ~mask).all():
             raise mismatch(name, output, target, "Integers in the output's shape must be one-hot.")
+    elif readable(target) and target.numel() and target.min() < 0:
+        least = target.amin(loss.axis)
+        require(~(least < 0), mask, least, f"{loss.name!r} takes probabilities for {name!r}")
     return output, target.to(output.dtype), mask
 
 

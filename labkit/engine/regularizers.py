@@ -15,7 +15,7 @@ from labkit.engine.layout import MOST_CACHED, Layout
 from labkit.engine.patterns import Patterns, choose
 from labkit.engine.schedules import Scheduled, check_number, value_at
 from labkit.engine.step import Step
-from labkit.engine.values import widen
+from labkit.engine.values import no_grad, widen
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,8 +37,8 @@ class L1(Regularizer):
 
     formula = "g = g + k sign(p)\npenalty = k sum(abs(p))"
 
-    def _size(self, parameter: Tensor) -> Tensor:
-        return widen(parameter).abs().sum()
+    def _size(self, parameters: list[Tensor]) -> Tensor:
+        return torch.stack(torch._foreach_norm(parameters, 1)).sum()
 
     def _slope(self, parameter: Tensor) -> Tensor:
         return parameter.sgn()
@@ -56,9 +56,9 @@ class L2(Regularizer):
 
     formula = "g = g + k p\npenalty = k sum(p^2) / 2"
 
-    def _size(self, parameter: Tensor) -> Tensor:
-        flat = widen(parameter).reshape(-1)
-        return torch.vdot(flat, flat).real / 2
+    def _size(self, parameters: list[Tensor]) -> Tensor:
+        norms = torch.stack(torch._foreach_norm(parameters, 2))
+        return norms.dot(norms).div_(2)
 
     def _slope(self, parameter: Tensor) -> Tensor:
         return parameter
@@ -105,17 +105,18 @@ class Regularization:
         if self.penalties:
             trained, _ = step._engine.trained(step)
             for part, names in self.penalties:
-                sizes = [part._size(step.parameters[n].detach()) for n in trained if n in names]
+                chosen = [step.parameters[name] for name in trained if name in names]
                 k = value_at(part.coefficient, step.iteration, step.epoch)
-                if sizes and k:
-                    total = total.add(sum(sizes[1:], sizes[0]), alpha=k)
+                if chosen and k:
+                    with no_grad():
+                        total = total.add(part._size(list(map(widen, chosen))), alpha=k)
         return total
 
     def regularize(self, gradients: Flat, step: Step) -> Flat:
         if not self.penalties:
             return gradients
         gradients = gradients.copy_to("regularized")
-        with torch.no_grad():
+        with no_grad():
             for part, names in self.penalties:
                 k = value_at(part.coefficient, step.iteration, step.epoch)
                 for _, views, parameters in self._by_block(gradients, names):
@@ -126,7 +127,7 @@ class Regularization:
         if not self.decays:
             return updates
         updates = updates.copy_to("decayed")
-        with torch.no_grad():
+        with no_grad():
             for part, names in self.decays:
                 k = value_at(part.coefficient, step.iteration, step.epoch)
                 for block, views, parameters in self._by_block(updates, names):

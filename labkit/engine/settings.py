@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from labkit.data.data import whole_number
@@ -51,7 +52,8 @@ class Settings:
         for name, least in (("check_every", 0), ("micro_batch", 1), ("batch_size", 1)):
             if getattr(self, name) is not None:
                 whole_number(getattr(self, name), name, least)
-        whole_number(self.seed, "seed", 0)
+        if whole_number(self.seed, "seed", 0) >= 2**64:
+            raise ValueError(f"seed must be below 2**64, as torch needs it, not {self.seed}.")
         if self.lr is not None:
             check_number(self.lr, "lr")
             if self._first_rate() is None:
@@ -120,7 +122,7 @@ def _tidy(given: dict[str, Any]) -> dict[str, Any]:
     def own(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: own(part) for key, part in value.items()}
-        if isinstance(value, torch.Tensor) and value.ndim == 0:
+        if isinstance(value, (torch.Tensor, np.generic)) and value.ndim == 0:
             return value.item()
         return [own(part) for part in value] if isinstance(value, list) else value
 

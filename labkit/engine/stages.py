@@ -11,6 +11,7 @@ from labkit.engine.activations import Recorder
 from labkit.engine.gradients import differentiate
 from labkit.engine.model import call_model, name_outputs
 from labkit.engine.step import Step
+from labkit.engine.values import no_grad
 
 Stage = Callable[[Step], None]
 
@@ -89,7 +90,7 @@ def apply(step: Step) -> None:
     """Subtract the update from the parameters."""
     decayed = step._engine.flat(step, "decayed")
     if decayed:
-        with torch.no_grad():
+        with no_grad():
             torch._foreach_sub_(decayed.parameters, decayed.views)
 
 

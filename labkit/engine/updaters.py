@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -91,13 +92,18 @@ def _adam_in_one_pass(
     gradient: Tensor, state: State, lr: float, beta1: float, beta2: float, eps: float, amsgrad: bool
 ) -> Tensor:
     """torch's fused kernel does p -= lr (...). With p = 0 and -lr it leaves the update."""
+    if "count" not in vars(state):
+        number = np.zeros((), np.float32)  # writing to it sets the tensor, with no call to torch
+        vars(state)["count"] = number, torch.from_numpy(number)
+    number, count = vars(state)["count"]
+    number[()] = state.t
     torch._fused_adam_(
         [state.out.zero_()],
         [gradient],
         [state.mean],
         [state.square],
         [state.largest] if amsgrad else [],
-        [torch.scalar_tensor(state.t, dtype=torch.float32)],
+        [count],
         lr=-lr,
         beta1=beta1,
         beta2=beta2,

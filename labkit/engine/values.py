@@ -29,6 +29,17 @@ def careful() -> Iterator[None]:
         _careful = before
 
 
+class no_grad:
+    """`torch.no_grad`, at a fifth of its cost: a step enters it several times."""
+
+    def __enter__(self) -> None:
+        self.before = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._set_grad_enabled(self.before)
+
+
 def widen(tensor: Tensor) -> Tensor:
     """Half precision overflows in a sum, so losses are computed in float32 at least."""
     return tensor.float() if tensor.dtype.itemsize < 4 else tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 from labkit.engine.losses import Loss
 from labkit.engine.pairs import Pair, is_binary, mismatch, require
 from labkit.engine.schedules import check_number
-from labkit.engine.values import align, divide
+from labkit.engine.values import align, divide, readable
 
 REDUCTIONS = ("weighted_mean", "mean", "nonzero_mean", "sum")
 
@@ -48,12 +49,26 @@ def divisor_of(
 def reduce(losses: Tensor, share: Share, divisor: Tensor | float) -> Tensor:
     if share.weights is None:
         if not isinstance(divisor, Tensor) and divisor == losses.numel() > 0:
-            return losses.mean()
+            return _mean(losses)
     else:
         if share.mask is not None:
             losses = torch.where(share.mask, losses, 0)  # 0 x NaN would be NaN
         losses = losses * share.weights
     return divide(losses.sum(), divisor)
+
+
+def _mean(losses: Tensor) -> Tensor:
+    """A dot product takes half the time, and for a power of two its factors are exact."""
+    count = losses.numel()
+    if losses.ndim == 1 and count & (count - 1) == 0 and readable(losses) and losses.is_cpu:
+        return losses.dot(_shares(count, losses.dtype))
+    return losses.mean()
+
+
+@functools.lru_cache(maxsize=8)
+def _shares(count: int, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((count,), 1 / count, dtype=dtype, device="cpu")
 
 
 class ClassWeights:

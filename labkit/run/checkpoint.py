@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from labkit.data.cursors import open_cursor
+from labkit.data.files import write_atomically
 from labkit.engine.settings import Settings
 from labkit.run.codec import Decoder, Encoder, MissingCode
-from labkit.run.files import write_atomically
 from labkit.run.runner import Runner
 from labkit.run.timeline import Edit, Snapshot
 from labkit.run.trainer import State, Trainer
@@ -106,10 +106,10 @@ def load(runner: Runner, built_with: Settings, path: str | os.PathLike[str]) -> 
 
     with runner.replay.excursion(stay=True):
         trainer.restore(present)
-        if trainer.data is not None:
-            trainer.data._load_state(decoder.decode(document["data_state"]))
-    if trainer.data is not None and trainer.data._state():  # it may have encoded its rows anew
-        trainer.cursor, trainer.evaluation_cursors = open_cursor(trainer.data), {}
+        stored = decoder.decode(document["data_state"])
+        data = trainer.data._load_state(stored) if trainer.data is not None else None
+    if data is not None and data is not trainer.data:  # it has encoded its rows anew
+        trainer.data, trainer.cursor, trainer.evaluation_cursors = data, open_cursor(data), {}
         trainer.configure(trainer.settings)
         trainer.cursor.load_state_dict(present["cursor"])
     runner.history._load_state(history)

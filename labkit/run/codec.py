@@ -67,8 +67,11 @@ class Encoder:
             return {"float": str(value)}
         if value is None or isinstance(value, (int, float, str)):
             return value
+        if isinstance(value, Tensor) and value.layout != torch.strided:
+            layout, entries = str(value.layout).removeprefix("torch."), value.to_sparse().coalesce()
+            return {"sparse": inner([layout, value.shape, entries.indices(), entries.values()], "")}
         if isinstance(value, Tensor):
-            return {"sparse" if value.is_sparse else "tensor": self._key(value, place)}
+            return {"complex" if value.is_complex() else "tensor": self._key(value, place)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return {"array": self._key(torch.from_numpy(value.copy()), place)}
         if isinstance(value, Mapping):
@@ -108,7 +111,8 @@ class Encoder:
     def _key(self, tensor: Tensor, place: str) -> str:
         if id(tensor) not in self._keys:
             key = place if place not in self.tensors else f"{place}#{len(self.tensors)}"
-            dense = tensor.detach().to_dense().cpu().resolve_conj()
+            dense = tensor.detach().cpu().resolve_conj()
+            dense = torch.view_as_real(dense) if dense.is_complex() else dense
             self.tensors[key] = dense.clone(memory_format=torch.contiguous_format)
             self._keys[id(tensor)] = key, tensor
         return self._keys[id(tensor)][0]
@@ -142,8 +146,12 @@ class Decoder:
                 return float(content)
             case "tensor":
                 return self.tensors[content]
+            case "complex":
+                return torch.view_as_complex(self.tensors[content])
             case "sparse":
-                return self.tensors[content].to_sparse()
+                layout, shape, *parts = self.decode(content)
+                entries = torch.sparse_coo_tensor(*parts, shape, check_invariants=True).coalesce()
+                return entries.to_sparse(layout=getattr(torch, layout))
             case "array":
                 return self.tensors[content].numpy()
             case "dict":

@@ -105,6 +105,9 @@ def _inputs(trainer: Any, x: Any) -> Iterator[Any]:
     x = x if packed else as_tensors(x, "x")
     lengths = {len(tensor) if tensor.ndim else 0 for tensor in leaves(x)}
     rows = lengths.pop() if len(lengths) == 1 else 0
+    trained_on = [tensor.ndim for tensor in leaves(trainer.data and trainer.data.x)]
+    if trained_on and sorted(trained_on) != sorted(tensor.ndim for tensor in leaves(x)):
+        rows = 0  # one sample with no batch axis must not be cut
     # Only of arrays is it known that the rows lie along the first axis.
     size = trainer.settings.micro_batch or max(cursor.batch_size or rows, PREDICTED_AT_ONCE)
     for start in range(0, max(rows, 1), size):

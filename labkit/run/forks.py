@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 from labkit.engine.gradients import ForkError, survey
+from labkit.run.changes import same
 from labkit.run.model_state import copy_model
 from labkit.run.replay import ReplayError
 from labkit.run.runner import Runner
@@ -53,17 +54,25 @@ def fork_runner(parent: Runner, memo: dict[int, Any]) -> Runner:
 
 
 def check_independent(child: Runner, parent: Runner) -> None:
-    """Compute the fork's next loss, and see whose parameters it reaches."""
-    trainer = child.trainer
-    buffers = parent.trainer.parts.copy_buffers()  # a closure may run the parent's model
-    walk = Walk(trainer)
+    """Try the fork's next step, and see whose parameters it reaches."""
+    trainer, parts = child.trainer, parent.trainer.parts
+    buffers = parts.copy_buffers()  # a closure may run the parent's model
+    parameters = parts.copy_parameters() if trainer.custom else {}  # or a stage write to it
+    walk = Walk(trainer, inspected=bool(parameters))
     try:
         walk.run(trainer.names.index("backward"))
         survey(walk.step.loss, trainer.engine.strangers())
+        if parameters:
+            walk.run()
+        if moved := [n for n, value in parameters.items() if not same(value, parts.parameters[n])]:
+            raise ForkError(
+                f"A stage of this fork writes to {moved[0]!r} in the model of its parent, through "
+                "a closure or a global variable. Use step.model or step.parameters in stages."
+            )
     except ForkError:
         raise
     except Exception:  # its first step reports that; a failing run is worth forking too
         pass
     finally:
         walk.undo()
-        parent.trainer.parts.put(buffers)
+        parts.put(buffers | parameters)

@@ -48,15 +48,26 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
 
 
 def check_gradient(step: Step) -> None:
-    gradients = step._engine.flat(step, "gradients")
-    if not all_finite([step.loss, *gradients.parts] if "loss" in vars(step) else gradients.parts):
+    gradients, loss = step._engine.flat(step, "gradients"), vars(step).get("loss")
+    if loss is not None and gradients.whole and loss.is_cpu:
+        if math.isfinite(loss.item()) and _squares_are_finite(gradients):
+            return
+    if not all_finite(gradients.parts if loss is None else [loss, *gradients.parts]):
         raise Tripped
+
+
+def _squares_are_finite(flat: Any) -> bool:
+    """The fastest test there is. If it fails, the numbers may still be finite, though large."""
+    total = 0.0
+    for buffer in flat.buffers:
+        total += buffer.dot(buffer).item()
+    return math.isfinite(total)
 
 
 def check_parameters(step: Step, shortcut: bool) -> None:
     """Finite parameters stay finite under an update whose square is: it is far too small."""
     decayed = step._engine.flat(step, "decayed")
-    if shortcut and decayed.whole and math.isfinite(sum(b.dot(b).item() for b in decayed.buffers)):
+    if shortcut and decayed.whole and _squares_are_finite(decayed):
         return
     if not all_finite(member.parameter for member in step._engine.layout.members.values()):
         raise Tripped
@@ -81,6 +92,8 @@ def describe(step: Step, outcome: str) -> NonFiniteError:
         where += _rows(step, tensor)
     if FILLED_BY.get(field) == "feed":
         mend = "Fill or drop those values (an input counts even in a masked row), or"
+    if field == "parameters":
+        mend = "It was there before this step: load or rewind to finite weights, or"
     error = NonFiniteError(
         f"Step {step.iteration} met {kind} in the stage {stage!r}, first in {where}. {outcome} "
         f"{mend} inspect the step, which this error carries as .step."

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import copy
+import functools
+import random
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -42,14 +46,14 @@ class ModelParts:
         )
 
     def tensors(self) -> dict[str, Tensor | None]:
-        buffers = {name: owner.get(key) for name, (owner, key) in self.slots.items()}
+        buffers = {name: _held(owner, key) for name, (owner, key) in self.slots.items()}
         return {**self.parameters, **buffers}
 
     def digests(self) -> dict[str, int]:
         return {name: digest(tensor) for name, tensor in self.tensors().items()}
 
     def copy_buffers(self) -> dict[str, Tensor | None]:
-        return {name: copy_of(owner.get(key)) for name, (owner, key) in self.slots.items()}
+        return {name: copy_of(_held(owner, key)) for name, (owner, key) in self.slots.items()}
 
     def copy_parameters(self) -> dict[str, Tensor | None]:
         return {name: copy_of(parameter) for name, parameter in self.parameters.items()}
@@ -58,7 +62,7 @@ class ModelParts:
         """Write values into the tensors' own storage, where dtype and shape allow."""
         for name, value in values.items():
             owner, key = self.slots.get(name) or (self.parameters, name)
-            tensor = owner.get(key)
+            tensor = _held(owner, key)
             if tensor is not None and value is not None and _can_hold(tensor, value):
                 tensor.data.copy_(value)  # through .data, so that a paused step's graph stays valid
             elif tensor is not None and value is not None and name in self.parameters:
@@ -76,12 +80,42 @@ class ModelParts:
         """State that modules keep outside tensors: torch's extra state, and generators."""
         found: dict[str, Keeper] = {}
         for path, module in self.modules.items():
-            if type(module).get_extra_state is not nn.Module.get_extra_state:
+            scripted = isinstance(module, torch.jit.ScriptModule)
+            if not scripted and type(module).get_extra_state is not nn.Module.get_extra_state:
                 found[f"model.{path}"] = module.get_extra_state, module.set_extra_state
             for key, value in vars(module).items():
-                if type(value) is torch.Generator:
-                    found[f"model.{path}.{key}"] = value.get_state, value.set_state
+                if keeper := _generator_keeper(value):
+                    found[f"model.{path}.{key}"] = keeper
         return found
+
+
+@contextmanager
+def with_gradients() -> Iterator[None]:
+    """Undo what a `with` block around the call would do to training."""
+    cached = torch.is_autocast_cache_enabled()
+    # An autocast that outlasts a step would go on using its casts of the first step's weights.
+    outlasts = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    try:
+        torch.set_autocast_cache_enabled(cached and not outlasts)
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+def _held(owner: Any, key: str) -> Tensor | None:
+    return owner[key] if key in owner else None  # the tables of a scripted module have no `get`
+
+
+def _generator_keeper(value: Any) -> Keeper | None:
+    if type(value) is torch.Generator:
+        return value.get_state, value.set_state
+    if isinstance(value, np.random.RandomState):
+        return functools.partial(value.get_state, legacy=False), value.set_state
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return (lambda: bits.state), functools.partial(setattr, bits, "state")
+    return (value.getstate, value.setstate) if type(value) is random.Random else None
 
 
 def _can_hold(tensor: Tensor, value: Tensor) -> bool:
@@ -111,7 +145,7 @@ def copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     """A deep copy, also of a model that keeps a result of its last forward pass."""
     for module in model.modules():
         for tensor in _reachable({k: v for k, v in vars(module).items() if k != "_modules"}):
-            if not tensor.is_leaf:
+            if not tensor.is_leaf or tensor.layout != torch.strided:  # deepcopy refuses these
                 memo[id(tensor)] = tensor.detach().clone()
     return copy.deepcopy(model, memo)
 

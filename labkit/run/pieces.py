@@ -161,7 +161,8 @@ class Split:
 
     def _summarize(self, piece: Step, fraction: float) -> Summary:
         fields, recorder = vars(piece), piece._recorder
-        whole_rows = piece._inspected or self.trainer.custom or "split" not in piece._engine.warned
+        touched = piece._inspected or piece._changes or self.trainer.custom
+        whole_rows = touched or "split" not in piece._engine.warned
         kept = ["output_losses", "penalty", "loss", "metrics", "_counts", "_samples", "outputs"]
         kept += [*NAMED, "losses", "weights", "activations", "inputs"] if whole_rows else []
         summary = map_tree(Tensor.detach, {name: fields.get(name) for name in kept})

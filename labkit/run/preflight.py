@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from labkit.data.batches import Batch
 from labkit.data.cursors import Cursor
@@ -58,6 +59,19 @@ def validation_looks_different(data: Data | None) -> bool:
         return [keys, [(t.shape[1:], t.is_floating_point()) for t in leaves((part.x, part.y))]]
 
     return form(data) != form(data.validation)
+
+
+def training_norms(model: nn.Module) -> dict[str, nn.Module]:
+    norm = nn.modules.batchnorm._BatchNorm
+    return {name: m for name, m in model.named_modules() if isinstance(m, norm) and m.training}
+
+
+def ends_in_one_row(data: Data | None) -> bool:
+    """Whether the data is a DataLoader whose last batch is known to have a single row."""
+    loader = None if data is None else data._loader
+    if not isinstance(loader, DataLoader) or loader.drop_last or not loader.batch_size:
+        return False
+    return isinstance(loader.sampler, Sized) and len(loader.sampler) % loader.batch_size == 1
 
 
 def needs_two_rows(model: nn.Module, batch: Batch) -> bool:

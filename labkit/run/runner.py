@@ -114,9 +114,9 @@ class Runner:
         every, iteration = trainer.check_every, trainer.iteration
         if self.watchers and not inspected:
             inspected = any(iteration % watcher._every == 0 for watcher in self.watchers)
-        return Walk(
-            trainer, inspected=inspected, checked=bool(every) and (iteration + 1) % every == 0
-        )
+        checked = bool(every) and (iteration + 1) % every == 0
+        hasty = bool(self.timeline.snapshots)
+        return Walk(trainer, inspected=inspected, checked=checked, hasty=hasty)
 
     def advance(self, stop: int | None = None) -> Walk:
         """Walk the open step, or a new one, up to this position, and pause or finish it."""
@@ -219,8 +219,12 @@ class Runner:
     def moved(self) -> None:
         """After a rewind or a load, nothing is owed for the step that the lab came from."""
         self.due.clear()
-        self.owes_validation = self._bad_loss = False
-        self.sound, self.finished = self.trainer.iteration, None
+        self._bad_loss, self.sound, self.finished = False, self.trainer.iteration, None
+        # An interrupt may have come between the last recorded epoch and its validation.
+        ends = self.history.epoch_values("iteration", future=True)
+        at_end = ends[-1:].tolist() == [self.trainer.iteration]
+        losses = self.history._epochs.arrays.get("val_loss")
+        self.owes_validation = at_end and (losses is None or math.isnan(losses[len(ends) - 1]))
 
     def look(self, function: Callable[[Any], Any], shown: Any) -> Any:
         """Call the user's function so that it cannot disturb the run, even by calling the model."""
@@ -300,6 +304,8 @@ class Runner:
                 if shapes != {n: p.shape for n, p in seen.parameters.items()}:
                     timeline = self.timeline  # the old snapshots no longer fit the model
                     timeline.replace([], timeline.edits, timeline.first, timeline.applied)
+            if not trainer.engine.averages.count:  # they start at the parameters as they are now
+                trainer.engine.averages.start()
             trainer.unproven = True
             names = ", ".join(changed[:3]) + ", ..." * (len(changed) > 3)
             self.record("model changed" if restructured else f"{names} changed by hand", "model")

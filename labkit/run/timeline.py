@@ -294,14 +294,15 @@ class Timeline:
             if before + change:
                 self._users[id(tensor)] = before + change
             if not (before and before + change):
-                self.bytes += change * (0 if tensor.is_sparse else tensor.nbytes)
+                self.bytes += change * (tensor.nbytes if tensor.layout == torch.strided else 0)
 
 
 def _share(new: dict[str, Any], old: dict[str, Any]) -> None:
     for name, tensor in new.items():
         earlier = old.get(name)
-        if tensor is not None and earlier is not None and earlier.is_cpu and not tensor.is_sparse:
-            if tensor.dtype == earlier.dtype and torch.equal(tensor, earlier):
+        if tensor is not None and earlier is not None and earlier.is_cpu:
+            alike = (tensor.dtype, tensor.layout) == (earlier.dtype, torch.strided)
+            if alike and torch.equal(tensor, earlier):
                 new[name] = earlier
 
 

@@ -27,7 +27,7 @@ from labkit.run.custom_stages import adapt
 from labkit.run.evaluation import evaluate
 from labkit.run.guards import check_gradient, check_parameters
 from labkit.run.interrupts import Interrupts
-from labkit.run.model_state import Keeper, ModelParts, copy_of
+from labkit.run.model_state import Keeper, ModelParts, copy_of, with_gradients
 from labkit.run.pieces import Split
 from labkit.run.tally import Figures, Row, Tally, figures_of, read_all
 
@@ -65,8 +65,9 @@ class Trainer:
         if resting:
             self.model.train()
         self.seen = ModelParts(self.model)
+        self.cursor.forget()
         try:
-            with self.streams, torch.enable_grad():
+            with self.streams, with_gradients():
                 yield
         finally:
             self.seen.set_modes(self.seen.modes)
@@ -96,6 +97,7 @@ class Trainer:
         self.unchecked = self.unproven = True  # the data, and that the parameters are finite
         self.custom = {name for name, stage in settings.stages if STAGES.get(name) is not stage}
         self.plan_stages()
+        cursor.forget()
         cursor.fewest_rows = self._find_fewest_rows()
 
     def check(self, settings: Settings, engine: Engine) -> None:
@@ -176,8 +178,10 @@ class Trainer:
 
     # Copies of the state: what a step changes before its update, what after, and all of it.
 
-    def marks(self) -> tuple[Any, ...]:
-        return self.streams.get(), self.parts.copy_buffers(), self.kept()
+    def marks(self, hasty: bool = False) -> tuple[Any, ...]:
+        buffers = self.parts.copy_buffers() if self.parts.slots else {}
+        streams = self.streams.guess() if hasty else self.streams.get()
+        return streams, buffers, self.kept() if self.keepers else {}
 
     def put_back(self, marks: tuple[Any, ...]) -> None:
         self.streams.set(marks[0])
@@ -252,6 +256,8 @@ class Trainer:
             loss(step)
             if self.unchecked and step.training:
                 untouched = not self.custom & set(self.names[: self.names.index("weight")])
+                if self.iteration == 0:
+                    self._refuse_a_lone_row(step)
                 preflight.check_outputs(step, self.data, untouched and not step._changes)
                 if (
                     self.data
@@ -294,8 +300,7 @@ class Trainer:
             self.seen.set_modes(self.seen.modes)
 
     def _find_fewest_rows(self) -> int:
-        cursor, norm = self.cursor, nn.modules.batchnorm._BatchNorm
-        norms = tuple(m for m in self.parts.modules.values() if isinstance(m, norm) and m.training)
+        cursor, norms = self.cursor, tuple(preflight.training_norms(self.model).values())
         if not norms or not isinstance(cursor, RowCursor):
             return 1
         lone = 1 in (
@@ -309,6 +314,22 @@ class Trainer:
             self._fewest_rows = {norms: 2 if preflight.needs_two_rows(self.model, row) else 1}
             self.put_back(marks)
         return self._fewest_rows.get(norms, 1)
+
+    def _refuse_a_lone_row(self, step: Step) -> None:
+        """A loader's last batch cannot be joined to the one before, as that of arrays is."""
+        norms = preflight.training_norms(self.model)
+        if norms and step._rows > 1 and preflight.ends_in_one_row(self.data):
+            marks = self.marks()
+            row = Batch(take_rows(step.inputs, slice(1), step._rows))
+            refuses = preflight.needs_two_rows(self.model, row)
+            self.put_back(marks)
+            if refuses:
+                name, norm = next(iter(norms.items()))
+                raise ValueError(
+                    f"The loader's last batch has one row, and the layer {name!r} "
+                    f"({type(norm).__name__}) needs two. Give the DataLoader drop_last=True, or "
+                    "another batch_size."
+                )
 
     def _renew_streams(self, seed: int, device: torch.device) -> None:
         self.streams.move(device, seed)

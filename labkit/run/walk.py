@@ -26,10 +26,12 @@ class Walk:
         inspected: bool = False,
         checked: bool = False,
         changes: Sequence[Change] = (),
+        hasty: bool = False,
     ) -> None:
         self.trainer, self.position = trainer, 0
-        self.marks = trainer.marks()
         self.backup = trainer.backup() if inspected or trainer.backs_up else None
+        self.hasty = hasty and self.backup is None  # then undoing it may take a replay
+        self.marks = trainer.marks(self.hasty)
         self.inspection = (
             Inspection(self.backup["parameters"]) if self.backup and inspected else None
         )
@@ -93,10 +95,11 @@ class Walk:
     def undo(self) -> bool:
         """Go back to before this step, if that takes no replay."""
         self.close()
+        exact = not self.hasty or self.trainer.streams.guessed_right(self.marks[0])
         self.trainer.put_back(self.marks)
         if self.backup is not None:
             self.trainer.load_backup(self.backup)
-        return self.backup is not None or "_updating" not in vars(self.step)
+        return self.backup is not None or (exact and "_updating" not in vars(self.step))
 
     def again(self) -> Walk:
         """After `undo`: a new walk with the same edits, that fills the same step of the user's."""

@@ -1,0 +1,111 @@
+"""The time of a training step: `lab.fit` beside the floor and two hand-written loops."""
+
+import argparse
+import contextlib
+import io
+import statistics
+
+import torch
+from torch import nn
+
+import labkit as lk
+from tests.benchmarks.workloads import LR, WORKLOADS, hand_epoch, interleaved, ratio
+
+STEPS = {"tiny": 400, "small": 400, "deep": 200, "wide": 100}
+TARGETS = {"tiny": 0.8, "small": 0.8, "deep": 0.65, "wide": 1.0, "small, all on": 0.8}
+
+
+def fitting(lab):
+    def epoch():
+        with contextlib.redirect_stderr(io.StringIO()):  # the progress bar is on, as by default
+            lab.fit(epochs=1)
+
+    return epoch
+
+
+def contestants(workload, steps, device):
+    x, y = (tensor.to(device) for tensor in workload.arrays(steps))
+    size = workload.batch_size
+
+    def seeded_model():
+        torch.manual_seed(0)
+        return workload.model().to(device)
+
+    def by_hand(**flags):
+        model = seeded_model()
+        optimizer = torch.optim.Adam(model.parameters(), LR, **flags)
+        return lambda: hand_epoch(model, optimizer, x, y, size)
+
+    def floor(model=seeded_model()):  # noqa: B008
+        parameters = list(model.parameters())
+        for inputs, labels in zip(x.split(size), y.split(size)):
+            gradients = torch.autograd.grad(
+                nn.functional.cross_entropy(model(inputs), labels), parameters
+            )
+        return float(gradients[0].sum())  # waits for an accelerator
+
+    torch.manual_seed(0)
+    lab = workload.lab(steps, device=device)
+    return {"floor": floor, "labkit": fitting(lab), "fused": by_hand(fused=True), "hand": by_hand()}
+
+
+def with_everything(workload, steps, device):
+    """L2, clipping, a schedule and averaging: in labkit, and with torch's own tools."""
+    x, y = (tensor.to(device) for tensor in workload.arrays(steps))
+    torch.manual_seed(0)
+    lab = workload.lab(
+        steps,
+        updater=lk.Adam(lk.schedules.Cosine(LR, 100_000)),
+        regularization=lk.L2(1e-4),
+        clip=lk.Clip(norm=1.0),
+        average=lk.Average(0.999),
+        device=device,
+    )
+    torch.manual_seed(0)
+    model = workload.model().to(device)
+    parameters = list(model.parameters())
+    groups = [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": 1e-4},
+        {"params": [p for p in parameters if p.ndim == 1]},
+    ]
+    optimizer = torch.optim.Adam(groups, LR)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100_000)
+    averages = [p.detach().clone() for p in parameters]
+
+    def clip():
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+
+    def after_step():
+        schedule.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(averages, parameters, 1e-3)
+
+    def hand():
+        hand_epoch(model, optimizer, x, y, workload.batch_size, clip, after_step)
+
+    return {"labkit": fitting(lab), "hand": hand}
+
+
+def main(device="cpu"):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("workloads", nargs="*", default=list(TARGETS))
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print(f"Microseconds a step on {device}: medians of {options.rounds} interleaved epochs.\n")
+    print("| workload | floor | labkit | hand, fused Adam | hand | labkit / hand | CPU target |")
+    print("| --- | --- | --- | --- | --- | --- | --- |")
+    for name in options.workloads:
+        key = name.partition(",")[0]
+        build = contestants if name == key else with_everything
+        seconds = interleaved(build(WORKLOADS[key], STEPS[key], device), options.rounds)
+        cells = [
+            f"{statistics.median(seconds[who]) / STEPS[key] * 1e6:,.0f}" if who in seconds else ""
+            for who in ("floor", "labkit", "fused", "hand")
+        ]
+        share = ratio(seconds["labkit"], seconds["hand"])
+        print(f"| {name} | {' | '.join(cells)} | {share:.2f} | {TARGETS[name]} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
