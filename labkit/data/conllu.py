@@ -11,6 +11,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from labkit.data.files import write_atomically
+
 FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _FORM, _TAG, _HEAD, _LABEL = map(FIELDS.index, ("form", "upos", "head", "deprel"))
 
@@ -145,13 +147,7 @@ def write_conllu(sentences: Iterable[Sentence], path: str | os.PathLike[str]) ->
     if isinstance(sentences, str | os.PathLike):
         raise TypeError("The sentences come first: write_conllu(sentences, path).")
     text = "".join(map(_serialized, [sentences] if isinstance(sentences, Sentence) else sentences))
-    path = Path(path).expanduser().resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8", newline="\n")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, lambda partial: partial.write_bytes(text.encode()))
 
 
 def _serialized(sentence: Sentence) -> str:
@@ -195,7 +191,8 @@ def _blocks(text: str) -> Iterator[list[tuple[int, str]]]:
 
 
 def _sentence(path: Path, block: list[tuple[int, str]]) -> Sentence:
-    comments, lines, numbers, rows, heads = [], [], [], [], []
+    rows: list[list[str]] = []
+    comments, lines, numbers, heads = [], [], [], []
     for number, line in block:
         if line.startswith("#"):
             comments.append(line)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from labkit.data.batches import PARTS, Batch
+from labkit.data.files import write_atomically
 from labkit.engine.engine import Engine
 from labkit.engine.model import call_model
 from labkit.engine.patterns import name_of
@@ -18,7 +19,6 @@ from labkit.experiments.export_code import Script, indented, wrapped
 from labkit.experiments.export_losses import loss_lines, refuse_losses
 from labkit.experiments.export_updates import Updates, mode_lines
 from labkit.run.evaluation import looking
-from labkit.run.files import write_atomically
 from labkit.run.run import Run
 from labkit.run.walk import Walk
 

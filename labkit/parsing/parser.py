@@ -16,13 +16,13 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from labkit.data.conllu import Sentence
+from labkit.data.files import write_atomically
 from labkit.parsing.arc_standard import ArcStandard, lift
 from labkit.parsing.beam import Beam, Task
 from labkit.parsing.network import Network
 from labkit.parsing.scores import arcs, attachment_scores
 from labkit.parsing.search import beam_search, check_search
 from labkit.parsing.vocabulary import NOTHING, RESERVED, Vocabulary
-from labkit.run.files import write_atomically
 
 FORMAT, VERSION = "labkit.parser", 1
 BATCH_WORDS = 1000  # decoded at once: enough to keep numpy busy, few enough to stay in the cache
