@@ -85,7 +85,12 @@ class Painter:
         if not broken.any():
             return
         at, edge = at[broken], np.where(values[broken] == -np.inf, 0.02, 0.98)
-        style = {"color": self.color("red"), "markersize": 5, "clip_on": False, "zorder": 4}
+        style: dict[str, Any] = {
+            "color": self.color("red"),
+            "markersize": 5,
+            "clip_on": False,
+            "zorder": 4,
+        }
         if horizontal:
             self.axes.plot(edge, at, "x", transform=self.axes.get_yaxis_transform(), **style)
         else:
@@ -138,7 +143,7 @@ class Painter:
             _drawable(mark.y),
             s=(mark.size * POINTS_PER_PIXEL) ** 2,
             facecolors=paper if mark.hollow else colors,
-            edgecolors=colors if mark.hollow else paper,
+            edgecolors=list(colors) if mark.hollow else paper,
             linewidths=1.1 if mark.hollow else 0.4,
             **style,
         )

@@ -16,7 +16,7 @@ from labkit.widgets.notebook import CAPTION, Slot, describe, running_cell, view
 from labkit.widgets.pacing import FRAME_SECONDS, Job, fair_share
 
 PICTURE_DELAY = 1.0  # seconds of rest before the saved picture is drawn again
-PICTURE_PERIOD = 30.0  # and between pictures while the lab plays
+PICTURE_PERIOD = 30.0  # at least, between pictures while the lab plays
 
 
 def styled(widget: Any, *classes: str) -> Any:
@@ -76,7 +76,7 @@ class Board(ipywidgets.VBox):
         self._commands = Commands()
         self._timer: TimerHandle | None = None
         self._pictures: list[Slot] = []
-        self._pictured = perf_counter()
+        self._picture_due = perf_counter() + PICTURE_PERIOD
         self._picture_charts: list[Chart] = []
         self._cell = running_cell()
         Board._open.append(self)
@@ -183,7 +183,8 @@ class Board(ipywidgets.VBox):
         share = fair_share(job for job in jobs if job.wanted())
         self._draw(lambda job: job.due(share))
         if self.lab.playing:
-            if perf_counter() - self._pictured > PICTURE_PERIOD:
+            self._wait(None)
+            if perf_counter() > self._picture_due:
                 self._picture()
         elif not self._wait(self._settle, FRAME_SECONDS / 2) and not self.lab._fitting:
             self._settle()
@@ -213,12 +214,11 @@ class Board(ipywidgets.VBox):
         return self._timer is not None
 
     def _picture(self) -> None:
-        self._pictured = perf_counter()
+        started = perf_counter()
         # With no browser attached, the picture stays as its own cell left it.
-        if not self._pictures or not any(canvas.seen for canvas in self._canvases()):
-            return
-        charts = self.charts()
-        if charts != self._picture_charts:
-            self._picture_charts = charts
-            for slot in self._pictures:
-                slot.show_picture(charts)
+        if self._pictures and any(canvas.seen for canvas in self._canvases()):
+            if (charts := self.charts()) != self._picture_charts:
+                self._picture_charts = charts
+                for slot in self._pictures:
+                    slot.show_picture(charts)
+        self._picture_due = started + max(PICTURE_PERIOD, 100 * (perf_counter() - started))

@@ -119,6 +119,8 @@ class Choice(Control):
 class Settings(ipywidgets.HBox):
     """A row of controls for the named `SETTINGS`."""
 
+    children: tuple[Any, ...]
+
     def __init__(self, board: Board, names: Sequence[str] = SETTINGS) -> None:
         super().__init__()
         self.add_class("lk-settings")
@@ -156,11 +158,10 @@ class Settings(ipywidgets.HBox):
         controls = [*self.controls.values(), *self._weights.values()]
         for control in controls:
             control.refresh()
-        if len(controls) != len(self.children) or self._weights:
-            self.children = [control.widget for control in controls]
+        self.children = tuple(control.widget for control in controls)
 
     def _offer_weights(self, outputs: list[str]) -> None:
-        self.children = []
+        self.children = ()
         for control in self._weights.values():
             discard(control.widget)
         self._weights = {}
@@ -228,12 +229,12 @@ def _set_size(lab: Run, size: int) -> None:
     lab.set(batch_size=size)
 
 
-def _coefficient(kind: type, lab: Run) -> Any:
+def _coefficient(kind: Any, lab: Run) -> Any:
     parts = [part for part in lab.settings["regularization"] if type(part) is kind]
     return _plain(parts[0].coefficient) if parts else 0
 
 
-def _set_coefficient(kind: type, lab: Run, value: float) -> None:
+def _set_coefficient(kind: Any, lab: Run, value: float) -> None:
     """Change the first regularizer of its kind, on the parameters that it was given."""
     parts = list(lab.settings["regularization"])
     place = next((place for place, part in enumerate(parts) if type(part) is kind), None)

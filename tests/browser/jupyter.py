@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -189,7 +190,7 @@ class Notebook:
                 index,
             )
             raised = [output for output in outputs if output["output_type"] == "error"]
-            assert not raised, "\n".join(raised[0]["traceback"])
+            assert not raised, re.sub(r"\x1b\[[\d;]*m", "", "\n".join(raised[0]["traceback"]))
         return cell
 
     def add(self, code, *, wait=True):

@@ -245,7 +245,13 @@ function render({ model, el }) {
   // Frames that arrive faster than the screen can show them are skipped.
   const schedule = () => (waiting ||= requestAnimationFrame(paint));
   const view = Math.random().toString(36).slice(2);
-  const report = (visible) => model.send({ kind: "visible", view, visible });
+  const report = (visible) => {
+    try {
+      model.send({ kind: "visible", view, visible });
+    } catch {
+      // The kernel is gone, and the last frame stays.
+    }
+  };
   const watchers = [
     new ResizeObserver(schedule),
     new MutationObserver(schedule),
@@ -262,6 +268,7 @@ function render({ model, el }) {
   return () => {
     watchers.forEach((watcher) => watcher.disconnect());
     cancelAnimationFrame(waiting);
+    report(false);
   };
 }
 

@@ -38,7 +38,8 @@ function render({ model, el }) {
 
   input.onpointerdown = () => (pressed = true);
   input.onpointerup = input.onpointercancel = input.onblur = () => (pressed = false);
-  input.onkeydown = (event) => event.key.startsWith("Arrow") && event.stopPropagation();
+  // The notebook has uses of its own for these keys.
+  input.onkeydown = (event) => /^(Arrow|Page|Home|End)/.test(event.key) && event.stopPropagation();
   input.oninput = () => {
     heldUntil = performance.now() + 500;
     show(Number(input.value));

@@ -1,0 +1,10 @@
+import pytest
+
+from labkit.widgets.board import Board
+
+
+@pytest.fixture(autouse=True)
+def _close_boards():
+    yield
+    for board in list(Board._open):
+        board.close()
