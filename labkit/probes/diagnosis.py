@@ -1,0 +1,154 @@
+"""Running the checks, putting causes before symptoms, and trying the mends."""
+
+from __future__ import annotations
+
+import math
+import warnings
+import weakref
+from typing import Any
+
+import numpy as np
+
+from labkit.probes import check_data, check_layers, check_outcome, check_steps, check_wiring
+from labkit.probes.case import Case, mean_loss, sample_of
+from labkit.probes.findings import Confirmation, Diagnosis, Finding, Measure
+from labkit.probes.sandbox import fork_from, is_busy, is_moving, last_edit, sandbox
+from labkit.run.guards import NonFiniteError
+from labkit.run.run import Run
+
+CHECKS = (
+    check_outcome.non_finite,
+    check_data.unscaled_inputs,
+    check_data.validation_leak,
+    check_data.class_imbalance,
+    check_wiring.double_softmax,
+    check_wiring.initial_loss,
+    check_wiring.no_gradient,
+    check_wiring.batch_mixing,
+    check_layers.identical_units,
+    check_layers.dead_units,
+    check_layers.saturated_units,
+    check_layers.vanishing_gradients,
+    check_layers.exploding_gradients,
+    check_steps.lr_too_high,
+    check_steps.lr_too_low,
+    check_steps.penalty_dominates,
+    check_steps.output_dominates,
+    check_outcome.generalization,
+)
+
+# Each can bring about those after it. The names with spaces are special cases of a code.
+ORDER = (
+    *("bad data", "batch-mixing", "double-softmax", "no-gradient", "identical-units"),
+    *("unscaled-inputs", "output-dominates", "exploding-gradients", "saturated-units"),
+    *("dead-units", "steep gradients", "vanishing-gradients", "initial-loss"),
+    *("penalty-dominates", "lr-too-high", "non-finite"),
+    *("later dead-units", "later saturated-units", "later exploding-gradients"),
+    *("later identical-units", "later vanishing-gradients", "zero gradient"),
+    *("validation-leak", "lr-too-low", "class-imbalance"),
+    *("nothing-to-learn", "overfitting", "memorized"),
+)
+# With these, a higher rate is no mend, even if it moves the loss.
+STIFLING = {"no-gradient", "identical-units", "vanishing-gradients", "unscaled-inputs"}
+
+TRAINING_LOSS = Measure("training loss", lambda box: mean_loss(box, sample_of(box)))
+_alerts: weakref.WeakKeyDictionary[Run, tuple[Any, int, Diagnosis]] = weakref.WeakKeyDictionary()
+
+
+def diagnose(lab: Run, confirm: bool = False) -> Diagnosis:
+    """What is wrong with a fresh or trained lab: a list of findings, each cause before its symptoms.
+
+    It reads the data, the model as it is and as it started, and the history, and makes short
+    trials at other rates. With `confirm`, each mend that is a setting is tried on a fork from
+    before the trouble, beside an unchanged control. The run itself is not changed.
+
+    >>> lk.probes.diagnose(lab)
+    No findings.
+    >>> lab.set(updater=lk.SGD(5.0))
+    >>> finding = lk.probes.diagnose(lab, confirm=True)[0]
+    >>> finding.code, finding.confirmation.helped
+    ('lr-too-high', True)
+    """
+    diagnosis = _examine(lab, experiments=True)
+    for finding in diagnosis if confirm else ():
+        if finding.mend:
+            try:
+                finding.confirmation = _confirm(lab, finding)
+            except Exception as error:  # such as a lab that cannot be forked
+                diagnosis.skipped[f"trying the mend for {finding.code}"] = _reason(error)
+    return diagnosis
+
+
+def alerts(lab: Run) -> Diagnosis:
+    """The findings that need no trial, cheap enough to ask for again and again.
+
+    They are renewed after an edit, a rewind or a failure, and whenever the run has grown by a
+    quarter. So their cost is a share of the training that keeps shrinking.
+
+    >>> nn.init.constant_(lab.model.bias, 100.0).shape
+    torch.Size([1])
+    >>> lk.probes.alerts(lab).codes
+    ['initial-loss']
+    """
+    key, iteration, found = _alerts.get(lab, (None, 0, Diagnosis()))
+    if is_busy(lab):
+        return found
+    edits = [(edit.iteration, edit.label) for edit in lab.history.edits[-1:]]
+    state = (
+        lab.history.revision,
+        edits,
+        list(map(id, lab.settings.values())),
+        lab.lr,
+        id(lab.error),
+    )
+    due = max(100, iteration // 4) if is_moving(lab) else 10
+    if state != key or abs(lab.iteration - iteration) >= due:
+        try:
+            found = _examine(lab, experiments=False)
+        except Exception as error:  # the step that meets it says more
+            found = Diagnosis(skipped={"every check": _reason(error)})
+        _alerts[lab] = state, lab.iteration, found
+    return found
+
+
+def _examine(lab: Run, experiments: bool) -> Diagnosis:
+    findings: list[Finding] = []
+    skipped = {}
+    with sandbox(lab) as box, np.errstate(all="ignore"):
+        case = Case(box, experiments)
+        for check in CHECKS:
+            try:
+                findings += check(case)
+            except Exception as error:  # one check that cannot cope must not hide the others
+                if not findings and not case.runs():
+                    raise
+                skipped[check.__name__.replace("_", " ")] = _reason(error)
+    if STIFLING & {finding.code for finding in findings}:
+        findings = [finding for finding in findings if finding.code != "lr-too-low"]
+    findings.sort(key=lambda finding: ORDER.index(finding._rank or finding.code))
+    return Diagnosis(findings, skipped)
+
+
+def _confirm(lab: Run, finding: Finding) -> Confirmation:
+    origin = last_edit(lab, "model", "settings")
+    start = max(origin, min(finding._since or 0, lab.iteration) - 100)
+    stride = math.ceil(min(max(lab.iteration - start, 100), 400) / 5)
+    measure, curves = finding._measure or TRAINING_LOSS, []
+    for changes in ({}, finding.mend):
+        fork, curve = fork_from(lab, start), np.full(6, np.nan)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the run itself gives them
+            fork.set(**changes)
+            for point in range(len(curve)):
+                try:
+                    fork.fit(steps=stride if point else 0, progress=False)
+                except NonFiniteError:
+                    break
+                with sandbox(fork) as box:
+                    curve[point] = measure.take(box)
+        curves.append(curve)
+    return Confirmation(measure.name, start + stride * np.arange(6), *curves)
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"

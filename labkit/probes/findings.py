@@ -1,0 +1,151 @@
+"""What a diagnosis returns."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from labkit.charts import Chart, Line, Plottable
+from labkit.engine.formula import spell
+
+
+class Measure(NamedTuple):
+    """The figure by which a mend is judged: a function of a sandbox, where less is better."""
+
+    name: str
+    take: Callable[[Any], float]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Confirmation(Plottable):
+    """Two forks from the same step: the `measure` of each at `iterations`. NaN: it blew up."""
+
+    measure: str
+    iterations: np.ndarray
+    control: np.ndarray
+    mended: np.ndarray
+
+    @property
+    def helped(self) -> bool:
+        """Whether the mended fork ended at least 5% below the control, or alone stayed finite."""
+        control, mended = self.control[-1], self.mended[-1]
+        return bool(np.isfinite(mended) and not mended >= control - abs(control) / 20)
+
+    def __repr__(self) -> str:
+        return (
+            f"Tried from step {self.iterations[0]} to {self.iterations[-1]}: the {self.measure} "
+            f"ends at {number(self.mended[-1])} with the mend, and {number(self.control[-1])} "
+            f"without. It {'helped' if self.helped else 'did not help'}."
+        )
+
+    def charts(self) -> list[Chart]:
+        curves = {"control": self.control, "mended": self.mended}
+        lines = [Line(self.iterations, y, label=name, dots=True) for name, y in curves.items()]
+        log_y = spans_decades(*curves.values())
+        return [Chart("The mend, tried on a fork", lines, x="step", y=self.measure, log_y=log_y)]
+
+
+@dataclass(eq=False, repr=False)
+class Finding(Plottable):
+    """One thing that is wrong: its `code`, `where` it is, a `message`, and `advice` on what to try.
+
+    `evidence` holds the measurements, and `plot()` draws them. If the advice is a setting,
+    `lab.set(**finding.mend)` follows it, and `confirmation` is the result of trying that.
+    """
+
+    code: str
+    where: str
+    message: str
+    advice: str
+    evidence: dict[str, Any]
+    _chart: Chart
+    _: KW_ONLY
+    mend: dict[str, Any] = field(default_factory=dict)
+    confirmation: Confirmation | None = None
+    _rank: str = ""  # its place among causes and symptoms, where that is not its code's
+    _measure: Measure | None = None
+    _since: int | None = None  # the step at which the trouble showed
+
+    def __repr__(self) -> str:
+        return "\n  ".join([f"{self.code}, in {self.where}", *self._paragraphs()])
+
+    def _repr_html_(self) -> str:
+        title = f"<b>{html.escape(self.code)}</b>, in {html.escape(self.where)}"
+        lines = "<br>".join([title, *map(html.escape, self._paragraphs())])
+        return f'<p class="tex2jax_ignore mathjax_ignore">{lines}</p>'
+
+    def _ipython_display_(self) -> None:
+        _display(self)
+
+    def charts(self) -> list[Chart]:
+        return [self._chart, *(self.confirmation.charts() if self.confirmation else ())]
+
+    def _paragraphs(self) -> list[str]:
+        settings = ", ".join(f"{name}={spell(value)}" for name, value in self.mend.items())
+        advice = f"Try: {self.advice}" + f" The setting: {settings}." * bool(settings)
+        return [self.message, advice, *([repr(self.confirmation)] if self.confirmation else ())]
+
+
+class Diagnosis(list[Finding], Plottable):
+    """A list of findings, each cause before its symptoms. `skipped` says what could not be done."""
+
+    def __init__(self, findings: Iterable[Finding] = (), skipped: Any = ()) -> None:
+        super().__init__(findings)
+        self.skipped: dict[str, str] = dict(skipped)
+
+    @property
+    def codes(self) -> list[str]:
+        return [finding.code for finding in self]
+
+    def __repr__(self) -> str:
+        return "\n".join([*map(repr, self), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        notes = (f"<p>{html.escape(note)}</p>" for note in self._notes())
+        return "".join([*(finding._repr_html_() for finding in self), *notes])
+
+    def _ipython_display_(self) -> None:
+        _display(self)
+
+    def charts(self) -> list[Chart]:
+        charts = [chart for finding in self for chart in finding.charts()]
+        return charts or [Chart("Diagnosis", note="No findings.")]
+
+    def _notes(self) -> list[str]:
+        skipped = [f"Left out: {what}. {why}" for what, why in self.skipped.items()]
+        return ["No findings."] * (not self) + skipped
+
+
+def _display(result: Finding | Diagnosis) -> None:
+    """Words and picture as two outputs: of one output, a notebook would show only one form."""
+    from IPython.display import display
+
+    display({"text/plain": repr(result), "text/html": result._repr_html_()}, raw=True)
+    if result:
+        display(result.plot())
+
+
+def number(value: float) -> str:
+    """Two digits. The digits of a run that blew up differ between processors, and say nothing."""
+    if not np.isfinite(value):
+        return "no finite value"
+    if abs(value) > 1e6:
+        return "more than a million" if value > 0 else "less than minus a million"
+    return f"{float(f'{value:.2g}'):,g}"
+
+
+def spans_decades(*curves: Any) -> bool:
+    """Whether these values want a logarithmic axis."""
+    values = np.concatenate([np.ravel(curve) for curve in curves]).astype(float)
+    values = values[np.isfinite(values)]
+    return bool(len(values) and values.min() > 0 and values.max() > 30 * values.min())
+
+
+def quoted(names: Iterable[Any], most: int = 4) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" * (len(names) > most)
+    return ", ".join(map(repr, names[:most])) + more
