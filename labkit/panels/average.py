@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from time import process_time
 from typing import Any
 
@@ -38,12 +39,15 @@ def average(lab: Run) -> list[Chart]:
     sampled = trail.sampled(lab, found, None, now)
     charts = []
     for name in [name for name in now["raw"] if name != "penalty"][:MOST_FIGURES]:
-        figure = sampled.pick(
-            lambda both, name=name: {kind: both[kind][name] for kind in both if name in both[kind]}  # type: ignore[misc]
-        )
+        figure = sampled.pick(partial(_figure, name))
         note = ", ".join(f"{kind} {value:.3g}" for kind, value in figure.now.items())
-        log = wants_log(name, [list(both.values()) for both in figure.values])  # type: ignore[misc]
+        log = wants_log(name, [list(both.values()) for both in figure.values])
         charts.append(
             by_layer.over_time(lab, f"{title_of(name)} on {which}", figure, note=note, log=log)
         )
     return charts
+
+
+def _figure(name: str, both: dict[str, dict[str, float]]) -> dict[str, float]:
+    """A metric may have been added on the way."""
+    return {kind: figures[name] for kind, figures in both.items() if name in figures}

@@ -15,18 +15,19 @@ from labkit.charts.marks import Mark
 from labkit.engine.step import Step
 from labkit.panels import by_layer
 from labkit.panels.forward import NO_LAYERS
+from labkit.panels.names import labelled
 from labkit.panels.panel import NothingToShow
 from labkit.panels.steps import sample, when
 from labkit.panels.timeline import needs_log, over_steps, split_line
 from labkit.probes import layers
 from labkit.run.run import Run
 
-CLIPPING_SAMPLES = 200
+CLIPPING_SAMPLES = 128
 CLIPPING_WINDOWS = 8
 
 
 def gradients(lab: Run) -> list[Chart]:
-    """Layers should get gradients of similar size. A slope over depth means vanishing or exploding."""
+    """Layers should get gradients of like size. A slope over depth: they vanish or explode."""
     sampled = sample(lab, _gradient_norms, "gradients")
     step = sampled.step
     if not sampled.now:
@@ -34,13 +35,13 @@ def gradients(lab: Run) -> list[Chart]:
     note = f"{when(lab, step)}: {math.hypot(*sampled.now.values()):.3g} in all{_zeros(sampled.now)}"
     return [
         by_layer.per_layer("Gradient by layer", {"": sampled.now}, x="norm", note=note),
-        by_layer.distributions("Gradient sizes", joined(step.gradients), sizes=True),
+        by_layer.distributions("Gradient sizes", joined(step, step.gradients), sizes=True),
         by_layer.over_time(lab, "Gradient over time", sampled, y="norm", log=True),
     ]
 
 
 def _gradient_norms(step: Step) -> dict[str, float]:
-    return layers.layer_norms(step.gradients)
+    return layer_norms(step, step.gradients)
 
 
 def activation_gradients(lab: Run) -> list[Chart]:
@@ -51,8 +52,8 @@ def activation_gradients(lab: Run) -> list[Chart]:
     note = when(lab, sampled.step) + _zeros(sampled.now)
     return [
         by_layer.per_layer("Gradient at each output", {"": sampled.now}, x="norm", note=note),
-        by_layer.distributions("Its sizes", _signals(sampled.step), sizes=True),
-        by_layer.over_time(lab, "Its norm over time", sampled, y="norm", log=True),
+        by_layer.distributions("Gradient sizes", _signals(sampled.step), sizes=True),
+        by_layer.over_time(lab, "Gradient over time", sampled, y="norm", log=True),
     ]
 
 
@@ -69,11 +70,15 @@ def _zeros(norms: Mapping[str, float]) -> str:
     return f"; zero in {count} of {len(norms)}" if count else ""
 
 
-def joined(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def layer_norms(step: Step, tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    return labelled(step, layers.layer_norms(tensors))
+
+
+def joined(step: Step, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A per-parameter field as one flat tensor for each layer."""
     return {
         name: torch.cat([tensor.detach().reshape(-1) for tensor in group])
-        for name, group in layers.by_layer(tensors).items()
+        for name, group in labelled(step, layers.by_layer(tensors)).items()
     }
 
 
@@ -89,8 +94,8 @@ def clipping(lab: Run) -> list[Chart]:
     x = np.array(sampled.iterations)
     before, after, bit = map(np.array, zip(*sampled.values))
     marks: list[Mark] = [
-        *split_line(lab, x, before, label="before", color="blue", width=1.25),
-        *split_line(lab, x, after, label="after", color="orange", width=1.25),
+        *split_line(lab, x, after, label="after", color="orange", width=2.5),
+        *split_line(lab, x, before, label="before", color="blue", width=1),
     ]
     past = x <= lab.iteration
     marks.append(Points(x[bit & past], before[bit & past], label="clipped", color="red", size=5))
@@ -109,8 +114,8 @@ def clipping(lab: Run) -> list[Chart]:
 
     step = sampled.step
     series = {
-        "before": layers.layer_norms(step.gradients),
-        "after": layers.layer_norms(step.clipped),
+        "before": layer_norms(step, step.gradients),
+        "after": layer_norms(step, step.clipped),
     }
     return [norms, often, by_layer.per_layer("By layer", series, x="norm", note=when(lab, step))]
 
@@ -118,7 +123,8 @@ def clipping(lab: Run) -> list[Chart]:
 def _bite(step: Step) -> Bite:
     before, after = step.gradients, step.clipped
     same = all(name in after and torch.equal(after[name], one) for name, one in before.items())
-    return Bite(total_norm(before), total_norm(after), not same)
+    size = total_norm(before)
+    return Bite(size, size if same else total_norm(after), not (same or math.isnan(size)))
 
 
 def total_norm(tensors: Mapping[str, Tensor]) -> float:

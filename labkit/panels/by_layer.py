@@ -72,6 +72,11 @@ def common_bins(histograms: Sequence[Histogram | None]) -> tuple[np.ndarray, np.
     return edges, np.sqrt(shares.clip(min=0) / shares.max(axis=1, keepdims=True))
 
 
+def layer_colors(count: int) -> list[int]:
+    """While layers are few enough to be lines, each has its colour in all of a panel's charts."""
+    return list(range(count)) if count <= MOST_LINES else [0] * count
+
+
 def rows_for(names: Sequence[str]) -> dict[str, Any]:
     """The options of a chart that has a row for each name."""
     return {
@@ -84,7 +89,7 @@ def rows_for(names: Sequence[str]) -> dict[str, Any]:
 
 
 def distributions(
-    title: str, tensors: Mapping[str, Tensor], *, sizes: bool = False, color: str = "blue"
+    title: str, tensors: Mapping[str, Tensor], *, sizes: bool = False, color: str | None = None
 ) -> Chart:
     """A histogram in each row. With `sizes`, of the values' sizes, on a logarithmic axis."""
     values = [some_values(tensor) for tensor in tensors.values()]
@@ -105,12 +110,12 @@ def distributions(
             words = "all zero or not finite" if sizes else "not finite"
             marks.append(Text(x[BINS // 2], row, words, color="red", size=10))
             continue
-        filled = np.flatnonzero(height)
+        filled, ink = np.flatnonzero(height), color or layer_colors(len(tensors))[row]
         span = slice(filled[0], filled[-1] + 3)
         ridge = row + 0.35 - 0.9 * np.concatenate([[0], height, [0]])[span]
-        marks.append(Band(x[span], row + 0.35, ridge, color=color))
-        marks.append(Line(x[span], ridge, color=color, width=1.25))
-    note = "Zeros are left out" if sizes else "Height grows as the root of the count"
+        marks.append(Band(x[span], row + 0.35, ridge, color=ink))
+        marks.append(Line(x[span], ridge, color=ink, width=1.25))
+    note = "Zeros are left out" if sizes else "A histogram for each layer"
     if len(tensors) > MOST_RIDGES:
         note = "Stronger colour means more values"
     axis = "size" if sizes else "value"
@@ -133,27 +138,29 @@ def per_layer(
     table = [np.array([values.get(name, 0.0) for name in names]) for values in series.values()]
     log = options.setdefault("log_x", needs_log(*table, ratio=50))
     rows, thickness = np.arange(len(names)), 0.7 / len(series)
-    colors = options.pop("colors", range(len(series)))
+    colors = options.pop(
+        "colors", range(len(series)) if len(series) > 1 else [layer_colors(len(names))]
+    )
     marks: list[Mark] = list(extra)
     for place, (label, values, color) in enumerate(zip(series, table, colors)):
         style: dict[str, Any] = {"label": label, "color": color, "names": names}
+        at = rows + (place - (len(series) - 1) / 2) * thickness
         if not log and (len(series) == 1 or len(series) * len(names) <= MOST_BARS):
-            at = rows + (place - (len(series) - 1) / 2) * thickness
             marks.append(Bars(at, values, width=thickness, horizontal=True, **style))
         else:
-            marks += _dots(values, log, len(names) > MOST_BARS, style)
+            marks += _dots(values, (rows + at) / 2, log, style)
     if log and "x_range" not in options:
         options["x_range"] = log_range(*table)
     return Chart(title, marks, **(rows_for(names) | options))
 
 
-def _dots(values: np.ndarray, log: bool, small: bool, style: dict[str, Any]) -> list[Mark]:
+def _dots(values: np.ndarray, at: np.ndarray, log: bool, style: dict[str, Any]) -> list[Mark]:
     """A bar has no length on a logarithmic axis, and a zero no place."""
     drawn = np.flatnonzero(np.isfinite(values) & ((values > 0) | (not log)))
-    names = [style["names"][row] for row in drawn]
-    marks: list[Mark] = [
-        Points(values[drawn], drawn, size=4 if small else 8, **(style | {"names": names}))
-    ]
+    for key, each in style.items():
+        style[key] = [each[row] for row in drawn] if isinstance(each, list) else each
+    size = 4 if len(values) > MOST_BARS else 9
+    marks: list[Mark] = [Points(values[drawn], at[drawn], size=size, **style)]
     if (broken := np.flatnonzero(~np.isfinite(values))).size:
         marks.append(Bars(broken, values[broken], horizontal=True, color="red"))  # crosses
     return marks
@@ -178,8 +185,11 @@ def over_time(
     log = needs_log(table, ratio=50) if log is None else log and bool((table > 0).any())
     options = {"note": sampled.note} | options
     colors = options.pop("colors", range(len(names)))
-    if log:
-        table = np.where(table > 0, table, np.nan)
+    # What is absent, or zero on a logarithmic axis, is a gap. What is not finite gets a cross.
+    drawn = np.array([[name in values for values in sampled.values] for name in names])
+    drawn &= ~(log & (table <= 0))
+    table = np.where(drawn, table, np.nan)
+    scale = options.pop("scale", "sequential")
     if len(names) > MOST_LINES:
         unit = options.pop("y", "")
         limits = options.pop("y_range", None)
@@ -190,6 +200,7 @@ def over_time(
             y=(-0.5, len(names) - 0.5),
             label=f"log10 of {unit}" if log else unit,
             limits=limits,
+            scale=scale,
         )
         return over_steps(lab, title, marks, **(rows_for(names) | options))
     x, dots = np.array(sampled.iterations), len(sampled.iterations) < 12
@@ -197,7 +208,8 @@ def over_time(
         split_line(lab, x, row, label=name, color=color, dots=dots, gaps=True, width=1.5)
         for color, name, row in zip(colors, names, table)
     ]
-    return over_steps(lab, title, *extra, *lines, log_y=log, **options)
+    broken = x[(drawn & ~np.isfinite(table)).any(0)]
+    return over_steps(lab, title, *extra, *lines, Points(broken, np.nan), log_y=log, **options)
 
 
 def heat_over_time(lab: Run, iterations: list[int], table: np.ndarray, **style: Any) -> list[Image]:

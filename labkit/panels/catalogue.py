@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 from labkit.charts import figure
 from labkit.engine.patterns import unknown
 from labkit.engine.stages import STAGES
-from labkit.panels import average, backward, curves, feed, forward, losses, predictions, updates
+from labkit.panels import (
+    average,
+    backward,
+    boundary,
+    curves,
+    feed,
+    forward,
+    losses,
+    predictions,
+    updates,
+)
 from labkit.panels.panel import Panel, from_function
 from labkit.panels.traits import traits
 from labkit.run.run import Run
@@ -45,7 +55,7 @@ _BUILT_IN = [
     from_function(losses.worst_samples, stage="loss", applies=_has("targets")),
     from_function(losses.sample_losses, stage="weight", applies=_has("inputs")),
     from_function(curves.metrics, stage="metrics", applies=curves.has_metrics),
-    from_function(predictions.boundary, stage="metrics", applies=_has("plane")),
+    from_function(boundary.boundary, stage="metrics", applies=_has("plane")),
     from_function(predictions.confusion, stage="metrics", applies=_has("classes")),
     from_function(predictions.predictions, stage="metrics", applies=_has("values")),
     from_function(backward.gradients, stage="backward", applies=_has("steps")),

@@ -9,6 +9,7 @@ from labkit.charts import Chart, Line, figure
 from labkit.engine.formula import spell
 from labkit.engine.patterns import unknown
 from labkit.panels import curves
+from labkit.panels.names import brief
 from labkit.panels.timeline import edit_marks, split_line
 from labkit.run.run import Run
 
@@ -62,7 +63,12 @@ def _listed(given: Any) -> list[str]:
 
 def _columns(lab: Run) -> list[str]:
     names = curves.loss_columns(lab) + curves.metric_columns(lab)
-    return [column for name in names for column in (name, f"val_{name}") if _has(lab, column)]
+    return [
+        column
+        for name in names
+        for column in (name, f"val_{name}")
+        if _has(lab, column) and column != "val_penalty"
+    ]
 
 
 def _has(lab: Run, column: str) -> bool:
@@ -71,12 +77,12 @@ def _has(lab: Run, column: str) -> bool:
 
 def _describe(labs: Sequence[Run]) -> list[str]:
     unnamed = [lab for lab in labs if not lab._label]
-    facts = [{name: spell(lab.settings[name]) for name in _TELLING} for lab in unnamed]
+    facts = [{name: brief(lab.settings[name]) for name in _TELLING} for lab in unnamed]
     differing = [name for name in _TELLING if len({fact[name] for fact in facts}) > 1]
     labels = []
     for number, lab in enumerate(labs, 1):
         if lab._label:
-            labels.append(lab._label)
+            labels.append(_fork_label(lab))
         elif differing:
             fact = facts[unnamed.index(lab)]
             parts = (
@@ -86,6 +92,14 @@ def _describe(labs: Sequence[Run]) -> list[str]:
         else:
             labels.append("original" if len(unnamed) == 1 < len(labs) else f"run {number}")
     return labels
+
+
+def _fork_label(lab: Run) -> str:
+    label = str(lab._label)
+    for name in ("updater", "regularization", "clip", "average"):
+        if setting := lab.settings[name]:
+            label = label.replace(f"{name}={spell(setting)}", brief(setting))
+    return label
 
 
 def _chart(labs: Sequence[Run], labels: list[str], column: str) -> Chart:
@@ -103,7 +117,8 @@ def _chart(labs: Sequence[Run], labels: list[str], column: str) -> Chart:
         shown.append(y)
         rules |= {(rule.x, rule.label): rule for rule in edit_marks(lab, color)}
     for rule in rules.values():
-        rule.label = "" if rule.label in labels else rule.label  # the legend says so already
+        if any((lab._label or "").startswith(rule.label.split(";")[0].rstrip("…")) for lab in labs):
+            rule.label = ""  # the fork's own changes, which the legend names
     name = column.removeprefix("val_")
     title = curves.title_of(name) + " on validation" * (name != column)
     log = curves.wants_log(name, shown)

@@ -16,7 +16,7 @@ from labkit.run.run import Run
 
 Curve = tuple[np.ndarray, np.ndarray]
 POINTS = 600
-TREND_WINDOWS = 40  # the trend averages over about this part of the run
+TREND_WINDOWS = 30  # the trend looks this part of the run back and ahead
 MOST_DOTS = 40
 
 
@@ -111,7 +111,7 @@ def _thinner(lab: Run, name: str) -> Thinner:
 
 
 def _abandoned(lab: Run, name: str) -> list[Line]:
-    style: dict[str, Any] = {"color": "gray", "opacity": FADED, "width": 1, "gaps": True}
+    style: dict[str, Any] = {"color": "gray", "opacity": 1.5 * FADED, "width": 1, "gaps": True}
     return [
         Line(future.iterations, future.columns[name], label="abandoned", **style)
         for future in lab.history.abandoned
@@ -123,8 +123,9 @@ def _chart(lab: Run, name: str) -> Chart:
     history = lab.history
     if not history.length:
         return over_steps(lab, title_of(name), Line([], []), y_range=(0, 1), note="No steps yet")
-    marks, shown, latest = _abandoned(lab, name), [], []
-    gaps = name != "loss"  # elsewhere NaN means that nothing was there to count
+    marks: list[Line] = []
+    shown, latest = [], []
+    gaps = name != "loss"  # elsewhere NaN may mean that nothing was there to count
     if name in history.names:
         x, y = trend(lab, name)
         steps = each_step(lab, name)
@@ -136,12 +137,13 @@ def _chart(lab: Run, name: str) -> Chart:
         if lab.iteration:
             place = max(0, int(np.searchsorted(x, lab.iteration)) - 1)
             latest.append(f"training {y[place]:.3g}")
-    if (column := f"val_{name}") in history.epoch_names:
+    if (column := f"val_{name}") in history.epoch_names and name != "penalty":
         x, y = each_epoch(lab, column)
         dots = len(x) <= MOST_DOTS
         marks += split_line(lab, x, y, label="validation", color="orange", dots=dots, gaps=gaps)
         shown.append(y)
         latest += [f"validation {value:.3g}" for value in history.epoch_values(column)[-1:]]
+    marks += _abandoned(lab, name)
     note = ", ".join(latest) or "At the start"
     return over_steps(lab, title_of(name), marks, log_y=wants_log(name, shown), note=note)
 

@@ -12,11 +12,10 @@ from torch.nn import functional
 from labkit.charts import Bars, Chart, Image, Points, histogram, image_grid
 from labkit.engine.step import Step
 from labkit.panels.by_layer import some_values
+from labkit.panels.names import feature_names, known_classes, plane_names, shorten, titled
 from labkit.panels.panel import NothingToShow
-from labkit.panels.predictions import is_plane
 from labkit.panels.steps import step_at_hand, when
-from labkit.panels.timeline import shorten
-from labkit.panels.verdicts import class_names, feature_names, titled
+from labkit.panels.verdicts import is_plane
 from labkit.run.run import Run
 
 MOST_INPUTS = 3
@@ -27,7 +26,7 @@ PICTURE_SIDE = 64
 
 
 def batch(lab: Run) -> list[Chart]:
-    """Check with your own eyes that inputs and labels belong together, and that the scale is near 1."""
+    """See for yourself that inputs and labels belong together, and that the scale is near 1."""
     step = step_at_hand(lab, "inputs")
     inputs = named_tensors(step.inputs, "")
     if not inputs:
@@ -86,9 +85,9 @@ def _inputs(lab: Run, step: Step, name: str, x: Tensor) -> Chart:
     wide: dict[str, Any] = {"note": note, "width": 2, "height": 1.2}
     if (pictures := as_pictures(x[:MOST_PICTURES])) is not None:
         captions = labels and [shorten(label, 9) for label in labels[1][:MOST_PICTURES]]
-        return image_grid(title, pictures, labels=captions, **wide)
+        return image_grid(title, pictures, labels=captions, columns=8, **wide)
     if is_plane(x):
-        across, up = feature_names(lab, 2) or ("input 0", "input 1")
+        across, up = plane_names(lab)
         dots = Points(*x.T, color=labels and labels[0], names=labels and labels[1], size=8)
         return Chart(title, dots, x=across, y=up, **wide)
     table = x[:MOST_ROWS].reshape(min(len(x), MOST_ROWS), -1)
@@ -103,37 +102,39 @@ def _tokens(title: str, table: Tensor, **options: Any) -> Chart:
     """As many rows as can carry their numbers."""
     digits = len(str(int(table.nan_to_num().max())))
     readable = table.shape[1] * digits <= 24 * options.get("width", 1)
-    tokens = Image(table[:12] if readable else table, scale="density", annotate=readable)
+    tokens = Image(
+        table[:16] if readable else table, scale="density", annotate=readable, opacity=0.7
+    )
     return Chart(title, tokens, x="position", y="row", **options)
 
 
 def _labels(lab: Run, step: Step, rows: int) -> tuple[list[int], list[str]] | None:
     """Each row's class and its name, from the first target that has one class for each row."""
     for name, y in named_tensors(step.targets, "").items():
-        if y.numel() == len(y) == rows and _are_classes(lab, y):
+        if y.numel() == len(y) == rows and _are_classes(lab, name, y):
             numbers = y.flatten().long().tolist()
             names = _names(lab, name, max(numbers))
             return numbers, [names[n] if 0 <= n < len(names) else str(n) for n in numbers]
     return None
 
 
-def _are_classes(lab: Run, y: Tensor) -> bool:
-    named = getattr(lab.data, "classes", None) is not None
+def _are_classes(lab: Run, output: str, y: Tensor) -> bool:
+    named = len(known_classes(lab, output)) == 2
     return not y.is_floating_point() or (named and bool(((y == 0) | (y == 1)).all()))
 
 
 def _names(lab: Run, output: str, highest: int) -> list[str]:
-    names = getattr(lab.data, "classes", None)
-    names = names.get(output) if isinstance(names, Mapping) else names
-    fits = names is not None and len(names) > highest
-    return class_names(lab, output, len(names) if fits else min(highest + 1, MOST_CLASS_BARS))  # type: ignore[arg-type]
+    names = known_classes(lab, output)
+    return (
+        names if len(names) > highest else list(map(str, range(min(highest + 1, MOST_CLASS_BARS))))
+    )
 
 
 def _targets(lab: Run, step: Step, name: str, y: Tensor, outputs: Any) -> Chart:
     title = titled("Targets", name, outputs)
     if (pictures := as_pictures(y[:6])) is not None:
         return image_grid(title, pictures, height=1.2, note="Of the first rows")
-    if _are_classes(lab, y):
+    if _are_classes(lab, name, y):
         if y.numel() > len(y):
             table = y[:MOST_ROWS].reshape(min(len(y), MOST_ROWS), -1).float()
             mask = step.masks.get(name)

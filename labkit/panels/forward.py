@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from labkit.charts import Chart, Image, Points
+from labkit.charts import Bars, Chart, Image, Points, Text
 from labkit.engine.step import Step
 from labkit.panels import by_layer
 from labkit.panels.panel import NothingToShow
@@ -36,7 +36,7 @@ class Summary(NamedTuple):
 
 
 def activations(lab: Run) -> list[Chart]:
-    """The spread should stay about level from layer to layer, with few units dead or saturated."""
+    """The spread should stay level from layer to layer, with few units dead or saturated."""
     step = step_at_hand(lab, "activations")
     layers = seen_layers(step)
     names = [layer.label for layer in layers]
@@ -47,41 +47,43 @@ def activations(lab: Run) -> list[Chart]:
     spread = by_layer.per_layer(
         "Mean and spread",
         {"standard deviation": dict(zip(names, spreads))},
+        colors=["sky"],
         log_x=log,
         x_range=by_layer.log_range(means, spreads) if log else None,
         note=when(lab, step),
     )
     size, label = 7 if len(names) <= 30 else 4, "size of the mean" if log else "mean"
     shown = [names[row] for row in rows]
-    spread.marks.append(Points(means[rows], rows, label=label, color=1, size=size, names=shown))
+    spread.marks.append(Points(means[rows], rows, label=label, color="ink", size=size, names=shown))
     values = {layer.label: layer.values for layer in layers}
-    return [by_layer.distributions("Activations", values), spread, *_stuck(layers)]
+    return [by_layer.distributions("Activations", values, color="blue"), spread, *_stuck(layers)]
 
 
 def _stuck(layers: list[Layer]) -> list[Chart]:
-    shares = {
-        "dead units": {layer.label: 100 * layer.dead_share() for layer in layers},
-        "saturated values": {layer.label: 100 * layer.saturated_share() for layer in layers},
-    }
-    order = [layer.label for layer in layers if layer.kind]
-    if not order:
+    layers = [layer for layer in layers if layer.kind]
+    if not layers:
         return []
-    series = {
-        kind: {name: float(np.nan_to_num(values[name])) for name in order}
-        for kind, values in shares.items()
-        if not all(map(math.isnan, values.values()))
-    }
-    worst = max(value for values in series.values() for value in values.values())
-    chart = by_layer.per_layer(
-        "Dead and saturated",
-        series,
-        colors=["red" if kind == "dead units" else "violet" for kind in series],
-        log_x=False,
-        x="% in this batch",
-        x_range=(0, 100),
-        note=f"At most {worst:.0f}% of a layer",
-    )
-    return [chart]
+    shares = np.array([_percent_stuck(layer) for layer in layers])
+    marks: list[Any] = []
+    for relu, label, color in ((True, "dead units", "red"), (False, "saturated values", "violet")):
+        if rows := [row for row, layer in enumerate(layers) if (layer.kind == "relu") == relu]:
+            style: dict[str, Any] = {"label": label, "names": [layers[row].label for row in rows]}
+            marks.append(Bars(rows, shares[rows], width=0.7, horizontal=True, color=color, **style))
+    if len(layers) <= by_layer.MOST_RIDGES:
+        texts = [f"{share:.0f}%" for share in shares]
+        marks.append(Text(shares + 2, range(len(layers)), texts, align="left", size=10))
+    worst = int(shares.argmax())
+    note = f"Most in {layers[worst].label}" if shares[worst] else "None in any layer"
+    options = by_layer.rows_for([layer.label for layer in layers])
+    return [
+        Chart(
+            "Dead and saturated", marks, x="% in this batch", x_range=(0, 119), note=note, **options
+        )
+    ]
+
+
+def _percent_stuck(layer: Layer) -> float:
+    return 100 * (layer.dead_share() if layer.kind == "relu" else layer.saturated_share())
 
 
 def activation_history(lab: Run) -> list[Chart]:
@@ -101,11 +103,11 @@ def activation_history(lab: Run) -> list[Chart]:
         charts.append(over_steps(lab, name, marks, y="activation", note="A histogram at each step"))
     means = sampled.pick(lambda one: {name: layer.mean for name, layer in one.items()})
     spreads = sampled.pick(lambda one: {name: layer.spread for name, layer in one.items()})
-    charts.append(by_layer.over_time(lab, "Mean", means, y="mean", log=False))
+    charts.append(by_layer.over_time(lab, "Mean", means, y="mean", log=False, scale="diverging"))
     charts.append(by_layer.over_time(lab, "Spread", spreads, y="standard deviation"))
     if bounded:
         stuck = sampled.pick(lambda one: {name: one[name].stuck for name in bounded if name in one})
-        options: dict[str, Any] = {"log": False, "y": "%", "y_range": (0, 100)}
+        options: dict[str, Any] = {"log": False, "y": "%", "y_range": (0, 100), "scale": "density"}
         colors = [list(sampled.now).index(name) for name in bounded]
         if len(sampled.now) <= by_layer.MOST_LINES:  # a layer has one colour in all three charts
             options["colors"] = colors
@@ -117,7 +119,7 @@ def _summaries(step: Step) -> dict[str, Summary]:
     return {
         layer.label: Summary(
             *moments(layer.values),
-            100 * (layer.dead_share() if layer.kind == "relu" else layer.saturated_share()),
+            _percent_stuck(layer),
             by_layer.histogram_of(by_layer.some_values(layer.values)),
         )
         for layer in layers_of(step)
@@ -138,7 +140,7 @@ def feature_maps(lab: Run) -> list[Chart]:
         shape = " × ".join(map(str, layer.values.shape[1:]))
         signed = bool((layer.values[0] < 0).any())
         charts.append(
-            _maps(layer.label, layer.values[0], shape, "diverging" if signed else "density")
+            _maps(layer.label, layer.values[0], shape, "diverging" if signed else "sequential")
         )
     return charts
 
@@ -161,7 +163,7 @@ def _maps(title: str, maps: Tensor, note: str, scale: str) -> Chart:
     across = math.ceil(math.sqrt(len(maps)))
     tiles = functional.pad(maps, (0, 1, 0, 1, 0, -len(maps) % across), value=math.nan)
     sheet = torch.cat([torch.cat(list(row), 1) for row in tiles.split(across)])[:-1, :-1]
-    scale = "sequential" if scale == "density" else scale
+
     return Chart(title, Image(sheet, scale=scale), equal=True, axes=False, note=note)
 
 

@@ -15,11 +15,9 @@ from labkit.engine.values import align
 from labkit.panels import verdicts
 from labkit.panels.by_layer import per_layer, rows_for
 from labkit.panels.feed import as_pictures
+from labkit.panels.names import class_names, shorten, titled
 from labkit.panels.panel import NothingToShow
-from labkit.panels.predictions import one_per_row
 from labkit.panels.steps import step_at_hand, when
-from labkit.panels.timeline import shorten
-from labkit.panels.verdicts import titled
 from labkit.run.run import Run
 
 MOST_BARS = 256
@@ -28,7 +26,7 @@ WORST = 12
 
 
 def sample_losses(lab: Run) -> list[Chart]:
-    """A few tall bars mean that a few samples steer the step. Weights change which ones they are."""
+    """A few tall bars mean that a few samples steer the step. Weights change which ones do."""
     step = step_at_hand(lab, "weights")
     charts = []
     for name, losses in step.losses.items():
@@ -121,18 +119,14 @@ def _is_segmentation(step: Step, name: str) -> bool:
 class Case(NamedTuple):
     loss: float
     row: str
-    verdict: str
+    verdict: list[str]  # the truth and the prediction, where a row has one of each
     picture: Tensor | None
 
 
 def worst_samples(lab: Run) -> list[Chart]:
     """The rows with the highest loss. Look for wrong labels and broken inputs among them."""
-    data, which = verdicts.held_out(lab)
-    sources = {which: data}
-    if lab.data is not None and verdicts.can_read(lab.data):
-        sources = {"training": lab.data} | sources
     charts = []
-    for which, data in sources.items():
+    for which, data in verdicts.readable_data(lab).items():
         worst: dict[str, list[Case]] = {}
 
         def read(step: Step, worst: dict[str, list[Case]] = worst) -> None:
@@ -163,19 +157,21 @@ def _cases(lab: Run, step: Step, head: Head) -> list[Case]:
         rows = [f"row {row}" for row in step.indices.cpu()[chosen].tolist()]
     x = step.inputs
     pictures = as_pictures(x[chosen]) if isinstance(x, Tensor) and len(x) == len(means) else None
-    said, verdict = [""] * len(chosen), verdicts.verdict_of(head, step)
-    if verdict is not None and one_per_row(verdict):
-        names = verdicts.class_names(lab, head.name, verdict.classes)
+    said: list[list[str]] = [[]] * len(chosen)
+    verdict = verdicts.verdict_of(head, step)
+    if verdict is not None and verdicts.one_per_row(verdict):
+        [verdict] = verdicts.in_own_units(lab, head.name, verdict).values()
+        names = class_names(lab, head.name, verdict.classes)
         pairs = zip(
             *(part.flatten()[chosen].tolist() for part in (verdict.true, verdict.predicted))
         )
-        said = [" → ".join(_spell(value, names) for value in pair) for pair in pairs]
+        said = [[names[v] if 0 <= v < len(names) else f"{v:.3g}" for v in pair] for pair in pairs]
     shown = [None] * len(chosen) if pictures is None else list(pictures)
     return [Case(*parts) for parts in zip(means[chosen].tolist(), rows, said, shown)]
 
 
-def _spell(value: Any, names: list[str]) -> str:
-    return shorten(names[value], 12) if 0 <= value < len(names) else f"{value:.3g}"
+def _arrow(case: Case, letters: int) -> str:
+    return " → ".join(shorten(name, letters) for name in case.verdict)
 
 
 def _worst_chart(title: str, cases: list[Case], rows: str) -> Chart:
@@ -183,12 +179,22 @@ def _worst_chart(title: str, cases: list[Case], rows: str) -> Chart:
     pictures = [case.picture for case in cases if case.picture is not None]
     size: dict[str, Any] = {"note": note, "width": 1.5, "height": 1.4}
     if len(pictures) == len(cases) and len({picture.shape for picture in pictures}) == 1:
-        captions = [case.verdict or f"{case.loss:.3g}" for case in cases]
-        chart = image_grid(title, torch.stack(pictures), labels=captions, columns=4, **size)
+        captions = [_arrow(case, 7) or f"{case.loss:.3g}" for case in cases]
+        colors = ["red" if len(set(case.verdict)) > 1 else "ink" for case in cases]
+        size |= (
+            {"columns": 6, "height": 0.85}
+            if max(map(len, captions)) < 9
+            else {"columns": 4, "height": 1.7}
+        )
+        chart = image_grid(
+            title, torch.stack(pictures), labels=captions, label_colors=colors, **size
+        )
         for mark, case in zip(chart.marks, cases):
-            mark.name = f"{case.row} loss {case.loss:.3g}".strip()
+            mark.name = ", ".join(
+                filter(None, (case.row, _arrow(case, 40), f"loss {case.loss:.3g}"))
+            )
         return chart
-    names = [": ".join(filter(None, (case.row, case.verdict))) for case in cases]
-    ticks = [name if len(name) <= 22 else case.verdict for name, case in zip(names, cases)]
+    names = [": ".join(filter(None, (case.row, _arrow(case, 40)))) for case in cases]
+    ticks = [name if len(name) <= 22 else _arrow(case, 9) for name, case in zip(names, cases)]
     bars = Bars(range(len(cases)), [case.loss for case in cases], horizontal=True, names=names)
     return Chart(title, bars, x="loss", **rows_for(ticks) | size)

@@ -83,6 +83,7 @@ class Trail:
         self.revision, self.stride, self.refused = revision, 1, False
         self.samples: dict[int, tuple[int, Any]] = {}  # by stretch: the step, and its value
         self._foreseen: tuple[int, Any] | None = None
+        self._too_far: set[int] = set()  # stretches that there was no time for
 
     def foresee(self, lab: Run, value: Any) -> None:
         """A peek is a free sample, if the step then runs as it was seen."""
@@ -96,7 +97,9 @@ class Trail:
             self._restart(history.revision)
         while history.length > self.most * self.stride:
             self.stride *= 2
-            latest_first = sorted(self.samples.values(), key=lambda pair: -pair[0])
+            self._too_far = set()
+            usable = (pair for pair in self.samples.values() if pair[1] is not None)
+            latest_first = sorted(usable, key=lambda pair: -pair[0])
             self.samples = {at // self.stride: (at, value) for at, value in latest_first}
         if self._foreseen is not None and (at := self._foreseen[0]) < history.length:
             if all(edit.iteration != at for edit in history.edits):
@@ -128,7 +131,8 @@ class Trail:
         return Sampled(iterations, [found[at] for at in iterations], step, now, note)
 
     def _affordable(self, lab: Run, seconds: float) -> list[int]:
-        missing = [n for n in range(lab.history.length // self.stride) if n not in self.samples]
+        stretches = range(lab.history.length // self.stride)
+        missing = [n for n in stretches if n not in self.samples and n not in self._too_far]
         landmarks = lab.history.landmarks if missing else []
         replays = {}  # for each step that could be sampled, the steps from the snapshot before it
         for stretch in missing:
@@ -150,4 +154,5 @@ class Trail:
             # Of each two neighbours, the one that is nearer to a snapshot stays.
             pairs = zip(wanted[::2], wanted[1::2])
             wanted = [min(pair, key=replays.__getitem__) for pair in pairs]
+        self._too_far |= set(missing) - {at // self.stride for at in wanted}
         return wanted

@@ -8,6 +8,7 @@ import numpy as np
 
 from labkit.charts import Chart, Line, Rule
 from labkit.charts.marks import Mark
+from labkit.panels.names import shorten
 from labkit.run.run import Run
 
 FADED = 0.3
@@ -43,7 +44,7 @@ def over_steps(lab: Run, title: str, *marks: Mark | list[Any], **options: Any) -
     """A chart of the whole recorded run. After a rewind, a solid rule shows where the lab is."""
     length = lab.history.length
     here = [Rule(x=lab.iteration, dashed=False, color="ink")] * (lab.iteration < length)
-    options.setdefault("x_range", (0, None if length else 1))
+    options["x_range"] = (-0.015 * max(1, length), 1.015 * max(1, length))
     return Chart(title, *marks, edit_marks(lab), here, x="step", timeline=True, **options)
 
 
@@ -54,7 +55,3 @@ def needs_log(*values: Any, ratio: float = 300) -> bool:
     return bool(
         positive.size and not (joined < 0).any() and positive.max() / ratio > positive.min()
     )
-
-
-def shorten(text: str, letters: int) -> str:
-    return text if len(text) <= letters else text[: letters - 1] + "…"

@@ -8,7 +8,7 @@ from labkit.panels import verdicts
 from labkit.panels.forward import has_maps
 from labkit.panels.losses import has_positions
 from labkit.panels.memory import kept
-from labkit.panels.predictions import is_plane, one_per_row
+from labkit.panels.verdicts import is_plane, one_per_row
 from labkit.probes.layers import layers_of
 from labkit.run.run import Run
 

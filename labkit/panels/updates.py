@@ -11,11 +11,12 @@ from torch import Tensor
 from labkit.charts import Bars, Chart, Rule, Zone
 from labkit.engine.step import Step
 from labkit.panels import by_layer
-from labkit.panels.backward import joined, total_norm
+from labkit.panels.backward import joined, layer_norms, total_norm
 from labkit.panels.forward import moments
+from labkit.panels.names import brief, labelled
 from labkit.panels.panel import NothingToShow
 from labkit.panels.steps import sample, when
-from labkit.probes.layers import layer_norms, update_ratios
+from labkit.probes.layers import update_ratios
 from labkit.run.run import Run
 
 HEALTHY_RATIOS = (1e-4, 1e-2)
@@ -43,10 +44,10 @@ def _part_norms(step: Step) -> dict[str, dict[str, float]]:
         return {name: value - before.get(name, 0) for name, value in after.items()}
 
     parts = {
-        "gradient": layer_norms(step.clipped),
-        "penalty": layer_norms(added(step.regularized, step.clipped)),
-        "update": layer_norms(step.updates),
-        "decay": layer_norms(added(step.decayed, step.updates)),
+        "gradient": layer_norms(step, step.clipped),
+        "penalty": layer_norms(step, added(step.regularized, step.clipped)),
+        "update": layer_norms(step, step.updates),
+        "decay": layer_norms(step, added(step.decayed, step.updates)),
     }
     always = ("gradient", "update")
     return {part: norms for part, norms in parts.items() if part in always or any(norms.values())}
@@ -59,7 +60,9 @@ def updater_state(lab: Run) -> list[Chart]:
     if not states:
         raise NothingToShow("This updater remembers nothing: it uses each gradient as it comes.")
     charts = [
-        by_layer.distributions(name, joined(states[name]), sizes=True, color=color)
+        by_layer.distributions(
+            f"State: {name}", joined(sampled.step, states[name]), sizes=True, color=color
+        )
         for name, color in zip(list(states)[:MOST_STATES], ("blue", "orange", "green"))
     ]
     return [*charts, by_layer.over_time(lab, "Over time", sampled, y="root mean square", log=True)]
@@ -83,7 +86,7 @@ def _state_sizes(step: Step) -> dict[str, float]:
 
 
 def blocks(lab: Run) -> list[Chart]:
-    """Parameters that share an updater lie together in a block. Check that each is where you meant."""
+    """Parameters that share an updater form a block. Check that each is where you meant it."""
     found = lab.blocks
     if not found:
         raise NothingToShow("No parameter is being trained.")
@@ -95,7 +98,7 @@ def blocks(lab: Run) -> list[Chart]:
         style: dict[str, Any] = {"horizontal": True, "color": color, "names": own}
         starts = [member.start for member in block.members]
         lengths = [len(member.range) for member in block.members]
-        label = f"{color}: {block.updater._heading()}"
+        label = f"{color}: {brief(block.updater)}" if len(found) > 1 else brief(block.updater)
         # The pale bar is the whole block. A bias alone would be too thin to see.
         places.append(Bars(rows, len(block.range), base=starts[0], width=1, opacity=0.15, **style))
         places.append(Bars(rows, lengths, base=starts, label=label, **style))
@@ -122,31 +125,29 @@ def blocks(lab: Run) -> list[Chart]:
 def weights(lab: Run) -> list[Chart]:
     """Weights should move away from their start and then level off. Decay holds them back."""
     sampled = sample(lab, _weight_spreads, "changes")
-    now = _weights(dict(lab.model.named_parameters()))
-    if not now:
-        raise NothingToShow("This model has no parameters.")
+    now = _weights(sampled.step, dict(lab.model.named_parameters()))
     return [
         by_layer.distributions("Weights", now),
         by_layer.over_time(lab, "Spread over time", sampled, y="standard deviation"),
     ]
 
 
-def _weights(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _weights(step: Step, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Without the biases, unless the model has nothing else."""
     real = {name: one for name, one in parameters.items() if one.numel()}
-    return short_names({name: one for name, one in real.items() if one.ndim > 1} or real)
+    return labelled(step, {name: one for name, one in real.items() if one.ndim > 1} or real)
 
 
 def _weight_spreads(step: Step) -> dict[str, float]:
-    """Before the step, of the parameters that it trains."""
-    before = {name: step.parameters[name] - change for name, change in step.changes.items()}
-    return {name: moments(values)[1] for name, values in _weights(before).items()}
+    """Before the step."""
+    before = {name: value - step.changes.get(name, 0) for name, value in step.parameters.items()}
+    return {name: moments(values)[1] for name, values in _weights(step, before).items()}
 
 
 def update_ratio(lab: Run) -> list[Chart]:
-    """A step should change a layer by about a thousandth. Far above, lower the rate; below, raise it."""
+    """A step should change a layer by about a thousandth. Far more or less: change the rate."""
     sampled = sample(lab, _ratios, "changes")
-    ratios = {name: value for name, value in sampled.now.items() if not math.isnan(value)}
+    ratios = sampled.now
     outside = sum(not HEALTHY_RATIOS[0] <= value <= HEALTHY_RATIOS[1] for value in ratios.values())
     unit = "change / weight"
     return [
@@ -167,9 +168,4 @@ def update_ratio(lab: Run) -> list[Chart]:
 
 
 def _ratios(step: Step) -> dict[str, float]:
-    return short_names(update_ratios(step))
-
-
-def short_names(by_parameter: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the ending ".weight", which they would all have."""
-    return {name.removesuffix(".weight"): value for name, value in by_parameter.items()}
+    return labelled(step, update_ratios(step))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from time import process_time
 from typing import Any, NamedTuple, TypeVar
 
@@ -84,6 +84,13 @@ def held_out(lab: Run) -> tuple[Data, str]:
     return lab.data, "training"
 
 
+def readable_data(lab: Run) -> dict[str, Data]:
+    """The training and the validation data, as far as they exist and can be read ahead."""
+    data, which = held_out(lab)
+    training = {"training": lab.data} if lab.data is not None and can_read(lab.data) else {}
+    return training | {which: data}
+
+
 def can_read(training: Data) -> bool:
     return training.rows is not None or open_cursor(training).replayable
 
@@ -101,7 +108,7 @@ def some_rows(data: Data, most: int) -> Data:
 
 def batches_of(lab: Run, data: Data, most: int) -> Iterable[Batch]:
     trainer = lab._trainer
-    if data.rows is None and data is lab.data.validation:  # type: ignore[union-attr]
+    if data.rows is None and data is trainer.data.validation:
         # An iterator can be read only once, so all readers share the cursor that holds its items.
         kept = trainer.evaluation_cursors
         cursor = kept.get(id(data)) or kept.setdefault(id(data), open_cursor(data))
@@ -130,7 +137,7 @@ def forward_all(lab: Run, batches: Iterable[Batch], read: Callable[[Step], T]) -
 def survey(
     lab: Run, data: Data, which: str, read: Callable[[Step], T], most: int = MOST_ROWS
 ) -> tuple[list[T], str]:
-    """`read(step)` over as much of the data as there is time for, and words on how much that was."""
+    """`read(step)` over as much of the data as there is time for, and how much that was."""
     live = is_training(lab)
     most, rows = min(most, MOST_ROWS_LIVE) if live else most, 0
     deadline = process_time() + (LIVE_SECONDS if live else PATIENCE)
@@ -149,22 +156,21 @@ def survey(
     return results, f"{rows:,}{out_of} {which} rows"
 
 
-def class_names(lab: Run, output: str, count: int) -> list[str]:
-    """From `data.classes` where it fits this output; otherwise the numbers."""
-    names = getattr(lab.data, "classes", None)
-    names = names.get(output) if isinstance(names, Mapping) else names
-    return [str(name) for name in (names if _has_length(names, count) else range(count))]
+def in_own_units(lab: Run, output: str, verdict: Verdict) -> dict[str, Verdict]:
+    """A table's numeric targets were scaled for training. Here each is itself again, by name."""
+    encoding = getattr(lab.data, "_encoding", None)
+    if encoding is None or encoding.classes or verdict.classes or output != "output":
+        return {output: verdict}
+    predicted, true = encoding.answers(verdict.predicted), encoding.answers(verdict.true)
+    return {
+        name: Verdict(0, torch.tensor(predicted[name]), torch.tensor(true[name]), counted)
+        for name, counted in zip(true, verdict.counted.reshape(len(verdict.counted), -1).T)
+    }
 
 
-def feature_names(lab: Run, count: int) -> list[str] | None:
-    names = getattr(lab.data, "features", None)
-    return [str(name) for name in names] if _has_length(names, count) else None  # type: ignore[union-attr]
+def one_per_row(verdict: Verdict | None) -> bool:
+    return verdict is not None and verdict.true.numel() == len(verdict.true)
 
 
-def _has_length(names: Any, count: int) -> bool:
-    return names is not None and len(names) == count
-
-
-def titled(title: str, output: str, outputs: Any) -> str:
-    """A chart's title names its output only where there are several."""
-    return f"{title}: {output}" if len(outputs) > 1 else title
+def is_plane(inputs: Any) -> bool:
+    return isinstance(inputs, Tensor) and inputs.is_floating_point() and inputs.shape[1:] == (2,)

@@ -40,10 +40,7 @@ class Layer:
 
     @property
     def label(self) -> str:
-        """The name, and the module's class where the name is only a number."""
-        if self.module is None or not re.fullmatch(r"[\d.#]+", self.name):
-            return self.name
-        return f"{self.name} {type(self.module).__name__}"
+        return label_of(self.name, self.module)
 
     def by_unit(self) -> Tensor:
         """The values as (samples and positions, units)."""
@@ -66,6 +63,12 @@ class Layer:
         return int(torch.count_nonzero(centred.abs() > SATURATED)) / centred.numel()
 
 
+def label_of(name: str, module: nn.Module | None) -> str:
+    """The name, and the module's class where the name is only a number."""
+    bare = module is not None and re.fullmatch(r"[\d.#]+", name)
+    return f"{name} {type(module).__name__}" if bare else name
+
+
 def layers_of(step: Step) -> list[Layer]:
     """The layers in the order they ran, without those that only hand values on."""
     modules = dict(step.model.named_modules())
@@ -74,14 +77,13 @@ def layers_of(step: Step) -> list[Layer]:
     gradients = vars(step).get("activation_gradients", {})
     layers: list[Layer] = []
     units_first = None
-    for name, values in step.activations.items():
+    for name, values in vars(step).get("activations", {}).items():
         if not (isinstance(values, Tensor) and values.is_floating_point() and values.numel()):
             continue
-        owner, part = re.fullmatch(r"(.*?)(?:#\d+)?(\[.*\])?", name, re.DOTALL).groups()  # type: ignore[union-attr]
-        module = modules.get(owner)
+        module = modules.get(re.split(r"[#\[]", name)[0])  # "lstm#2[1]" is part 1 of call 2
         if isinstance(module, _UNITS_FIRST + _UNITS_LAST):
             units_first = isinstance(module, _UNITS_FIRST)
-        if isinstance(module, _PASSING) or (part and _is_torchs(module)):
+        if isinstance(module, _PASSING) or ("[" in name and _is_torchs(module)):
             continue
         if layers and module is not None and module._modules and _same(layers[-1].values, values):
             continue  # a block that ends in the layer before

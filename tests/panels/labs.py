@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import labkit as lk
+from labkit.panels import PANELS
 
 EVERYTHING = {
     "clip": lk.Clip(norm=0.5),
@@ -144,3 +145,12 @@ def trained(build, steps=12):
     lab = build()
     lab.fit(steps=steps, progress=False)
     return lab
+
+
+def chart_of(lab, panel, title):
+    [chart] = [chart for chart in PANELS[panel](lab) if chart.title == title]
+    return chart
+
+
+def marks_of(chart, kind, label=None):
+    return [m for m in chart.marks if isinstance(m, kind) and label in (None, m.label)]
