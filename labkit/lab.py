@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch import nn
@@ -13,13 +13,15 @@ from labkit.data.data import as_data, whole_number
 from labkit.engine.averaging import Average
 from labkit.engine.settings import Settings
 from labkit.engine.updaters import Adam
-from labkit.experiments.precision import PrecisionTrainer
+from labkit.experiments.launch import local_team
+from labkit.experiments.team import launched_team, launched_together
+from labkit.experiments.workers import TeamRunner, TeamTrainer
 from labkit.run import player
 from labkit.run.devices import choose_device
 from labkit.run.inspection import InspectedStep
 from labkit.run.progress import in_notebook
 from labkit.run.run import Run
-from labkit.run.runner import Runner, nothing_to_train
+from labkit.run.runner import nothing_to_train
 
 _ADAM = Adam()
 
@@ -52,6 +54,8 @@ class Lab(Run):
     >>> lab.evaluate()["accuracy"] > 0.9
     True
     """
+
+    _runner: TeamRunner
 
     def __init__(
         self,
@@ -103,10 +107,12 @@ class Lab(Run):
         budget = whole_number(snapshot_bytes, "snapshot_bytes", 0)
         if (device := choose_device(device)) is not None:
             model.to(device)
-        trainer = PrecisionTrainer(model, data, self._built_with)
+        trainer = TeamTrainer(model, data, self._built_with)
         if not trainer.engine.layout.members:
             raise nothing_to_train()
-        self._start(Runner(trainer, budget))
+        self._start(TeamRunner(trainer, budget))
+        if launched_together():
+            self._runner.join(launched_team())
         player.pause_others(model, but=self)
 
     def fit(
@@ -118,7 +124,37 @@ class Lab(Run):
         progress: bool = True,
         workers: int = 1,
     ) -> None:
-        super().fit(epochs, steps=steps, until=until, progress=progress)
+        """Train that much more, after pausing Play and finishing an open step.
+
+        An epoch that is under way counts as one. Given `epochs` and `steps`, it stops at the
+        first; given neither, it trains one epoch, or with `until` as long as it takes.
+        `until(step)` is a breakpoint: training stops after the first step for which it is true.
+        An interrupt leaves the lab at a whole step, and in a notebook ends the fit quietly.
+
+        With `workers`, each batch is divided among that many processes, this one included.
+        Under `torchrun` the processes that it started are the workers.
+
+        >>> lab.fit(epochs=2, progress=False)
+        >>> lab.fit(until=lambda step: step.iteration == 11, progress=False)
+        >>> lab.iteration, lab.epoch
+        (12, 3)
+        """
+        runner, size = self._runner, whole_number(workers, "workers")
+        team = runner.trainer.team
+        if team is not None and size not in (1, team.size):
+            raise ValueError(f"torchrun started {team.size} workers. Leave out workers={size}.")
+        follows = team is not None and not team.leads
+        with (
+            self._fit(epochs, steps, until, progress and not follows) as done,
+            ExitStack() as stack,
+        ):
+            if team is None and size > 1:
+                self._catch_up()
+                team = stack.enter_context(local_team(self, size))
+                stack.callback(runner.join, None)
+                runner.join(team)
+            with runner.fitting(team):
+                self._train(lambda: False) if follows else self._train(done, until)
 
     def show(
         self, panels: Sequence[Any] | None = None, controls: Sequence[str] | None = None

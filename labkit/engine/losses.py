@@ -58,6 +58,7 @@ class Loss:
     reduction: str | None = None  # of its own, which then overrides the lab's
     module: nn.Module | None = None
     pads_target: bool | None = field(default=None, init=False)  # found out at the first call
+    keeps_rows_apart: bool = field(default=False, init=False)  # so is this
 
     def divisor_weights(self, target: Any, losses: Tensor) -> Tensor | float | None:
         """What each element adds to the divisor of a torch module, where that is not 1."""
@@ -146,8 +147,12 @@ def resolve_loss(given: Any, device: torch.device, dtype: torch.dtype) -> Loss:
             "A loss is a name, a torch loss module, a function of (output, target) or an lk.Term, "
             f"not a {type(given).__name__}. {hint}"
         )
-    if inspect.isfunction(given) and given in _FUNCTIONS:
-        given = _FUNCTIONS[given]()
+    function, options = given, {}
+    if isinstance(given, functools.partial) and not given.args:
+        function, options = given.func, given.keywords
+    if inspect.isfunction(function) and function in _FUNCTIONS:
+        if set(options) <= set(inspect.signature(_FUNCTIONS[function]).parameters):
+            given = _FUNCTIONS[function](**options)  # which knows its own divisor
     if isinstance(given, SequenceLoss):
         return _from_sequence_loss(given)
     if isinstance(given, nn.Module):
@@ -168,7 +173,8 @@ def _from_module(given: nn.Module, device: torch.device, dtype: torch.dtype) -> 
     else:
         module = copy.copy(given)  # it may hold parts of the model
     vars(module)["reduction"] = "none"
-    kind, scores = _MODULES.get(type(given), ("any", "logits"))
+    known = (facts for base, facts in _MODULES.items() if type(given).forward is base.forward)
+    kind, scores = next(known, ("any", "logits"))
     own = reduction if reduction in ("sum", "batchmean") else None
     ignored = getattr(given, "ignore_index", -100)
     return Loss(name_of(given), module, kind, scores, 1, ignored, own, module)

@@ -81,7 +81,9 @@ class Metric:
         weights = self._weights(step)
         if self.weighted and weights is None:
             weights = torch.ones(step._rows, device=self.device)
-        return unmasked_rows(self.given, self.head.loss, self.head.name, self.head.pair(step), weights)
+        return unmasked_rows(
+            self.given, self.head.loss, self.head.name, self.head.pair(step), weights
+        )
 
     def fresh(self) -> Any:
         """A copy with no state yet. The user's own object is never updated."""

@@ -227,7 +227,28 @@ def unreduced(loss: Loss, name: str, pair: Pair, alone: bool = False) -> Tensor:
         if values.shape not in (output.shape, target.shape) and _is_cross(values, output, target):
             mend = f"{loss.name!r} broadcast them to {tuple(values.shape)}. Make them equal."
             raise mismatch(name, output, target, mend)
+        if not loss.keeps_rows_apart and _meets_other_rows(loss, values, output, target):
+            mend = f"{loss.name!r} broadcast them, so that rows met other rows. Make them equal."
+            raise mismatch(name, output, target, mend)
     return values
+
+
+def _meets_other_rows(loss: Loss, values: Tensor, output: Tensor, target: Tensor) -> bool:
+    """A broadcast may leave no trace in the shape. Then a row alone gives another value."""
+    column = target.shape == (*output.shape, 1)
+    trailing = target.shape == output.shape[-target.ndim :] and values.shape == output.shape
+    if not (column or trailing) or len(values) < 2 or not readable(values):
+        return False
+    with warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")
+        stream = torch.get_rng_state()
+        try:
+            alone = loss.function(output[:1], target[:1]).reshape(values.shape[1:]).double()
+            differs = not torch.allclose(alone, values[0].double(), 1e-2, 1e-6, equal_nan=True)
+        except (RuntimeError, ValueError, IndexError):
+            differs = False
+        loss.keeps_rows_apart = not (differs and torch.equal(stream, torch.get_rng_state()))
+    return not loss.keeps_rows_apart
 
 
 def _is_cross(values: Tensor, output: Tensor, target: Tensor) -> bool:

@@ -76,6 +76,7 @@ class Step:
     _checked = False  # whether the finite checks are due
     _changes: Any = ()  # the edits to make on the way
     _merged: Any = None  # the fields of a batch that was run in pieces
+    _together = False  # whether other workers take part in it
     _rows = 1
     _recorder: Any = None
     _pairs: dict[str, Any]  # each output beside its target and mask

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import math
 import sys
@@ -105,6 +106,13 @@ class Encoder:
             return {"stage": name_of(value)}
         if isinstance(value, type) and getattr(torch.optim, value.__name__, None) is value:
             return {"optimizer": value.__name__}
+        if _is_torch_loss(value):
+            options = {key: part for key, part in vars(value).items() if not key.startswith("_")}
+            return {
+                "loss": kind,
+                "options": inner(options, ""),
+                "buffers": inner(value._buffers, ""),
+            }
         self.code.append((place, value))
         return {"code": name_of(value), "place": place, "digest": _digest(value)}
 
@@ -164,6 +172,11 @@ class Decoder:
                 return STAGES[content]
             case "optimizer":
                 return getattr(torch.optim, content)
+            case "loss":
+                module = getattr(torch.nn.modules.loss, content)()
+                vars(module).update(self.decode(value["options"]))
+                module._buffers.update(self.decode(value["buffers"]))
+                return module
             case "updater":
                 options = self.decode(value["options"])
                 if content in UPDATERS:
@@ -176,12 +189,13 @@ class Decoder:
     def _find(self, name: str, place: str, digest: str) -> Any:
         """The same code in the same place, or else in another; failing that, the same name."""
         named = [entry for entry in self.code if entry[0] == name]
-        by_name = name != "lambda" or (place, digest) in self.original
+        # What was set in the middle of the run is not the namesake that the lab was built with.
+        later = [entry for entry in named if entry[1:3] not in self.original and name != "lambda"]
         for matches in (
             [entry for entry in named if entry[1:3] == (place, digest)],
             [entry for entry in named if entry[1] == place and (place, digest) in self.original],
             [entry for entry in named if entry[2] == digest],
-            [entry for entry in named if entry[1] == place and by_name],
+            [entry for entry in later if entry[1] == place],
         ):
             if matches:
                 return matches[0][3]
@@ -189,6 +203,12 @@ class Decoder:
             f"The checkpoint uses {name!r} in {place}, and this lab has no such function or object. "
             "A file holds no code: give it to this lab first, through lk.Lab, lab.set or lab.stages."
         )
+
+
+def _is_torch_loss(value: Any) -> bool:
+    """One of torch's own is all options and tensors, unless it was given a function."""
+    own = type(value).__module__ == torch.nn.modules.loss.__name__
+    return own and not hasattr(value, "distance_function")
 
 
 def _code_in(value: Any) -> Iterator[dict[str, Any]]:
@@ -202,7 +222,10 @@ def _code_in(value: Any) -> Iterator[dict[str, Any]]:
 def _digest(item: Any) -> str:
     """It tells two lambdas apart, within one version of Python."""
     code = getattr(item, "__code__", None)
-    facts: list[Any] = [type(item).__name__]
+    given = list(getattr(item, "__dict__", {}).values())
+    if isinstance(item, functools.partial):
+        given = [*item.args, *item.keywords.values()]
+    facts: list[Any] = [type(item).__name__, [v for v in given if isinstance(v, (int, float, str))]]
     if code is not None:
         cells = [
             getattr(cell, "cell_contents", None)

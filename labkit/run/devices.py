@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
 
 
 def choose_device(name: Any) -> torch.device | None:
-    """ "auto" is CUDA, then MPS, then the CPU. None leaves the model where it is."""
+    """The name "auto" is CUDA, then MPS, then the CPU. None leaves the model where it is."""
     if name is None:
         return None
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if name == "auto":
+        if present["cuda"] and "LOCAL_RANK" in os.environ:  # under torchrun, a GPU for each
+            return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         return torch.device(next((kind for kind, there in present.items() if there), "cpu"))
     try:
         device = torch.device(name)

@@ -42,16 +42,16 @@ def looking(trainer: Any, averaged: bool) -> Iterator[None]:
         trainer.load_kept(kept)
 
 
-def evaluate(trainer: Any, data: Data | None, averaged: bool, alone: bool = False) -> Row:
-    """Walk the stages from `feed` to `metrics` over all the data. `alone` asks no other worker."""
+def evaluate(trainer: Any, data: Data | None, averaged: bool, together: bool = False) -> Row:
+    """Walk the stages from `feed` to `metrics` over all the data. `together`: with all workers."""
     with looking(trainer, averaged):
         try:
-            row = _tally(trainer, data, alone).result()
+            row = _tally(trainer, data, together).result()
         except RuntimeError as error:
             if "require grad" not in str(error):
                 raise
             with torch.enable_grad():  # a term differentiates the model, as a gradient penalty does
-                row = _tally(trainer, data, alone).result()
+                row = _tally(trainer, data, together).result()
         for metric in trainer.engine.metrics.of_model:
             result = metric.fn(trainer.model, data)
             named = result if isinstance(result, Mapping) else {metric.name: result}
@@ -59,11 +59,11 @@ def evaluate(trainer: Any, data: Data | None, averaged: bool, alone: bool = Fals
     return row
 
 
-def _tally(trainer: Any, data: Data | None, alone: bool) -> Tally:
+def _tally(trainer: Any, data: Data | None, together: bool) -> Tally:
     tally, plan = Tally(), trainer.plan[: trainer.names.index("metrics") + 1]
-    for batch in trainer.evaluation_batches(_cursor(trainer, data), alone):
+    for batch in trainer.evaluation_batches(_cursor(trainer, data), together):
         step = trainer.engine.new_step(trainer.iteration, trainer.epoch, lambda b=batch: b, False)
-        vars(step)["_alone"] = alone
+        step._together = together
         try:
             for name, stage in plan:
                 stage(step)
@@ -93,6 +93,11 @@ def predict(trainer: Any, x: Any, averaged: bool) -> Any:
         parts = [copy_tree(call_model(trainer.model, inputs)) for inputs in _inputs(trainer, x)]
     if not parts:
         raise ValueError("There is nothing to predict: the loader gave no batch.")
+    if len({tuple(tensor.shape[1:] for tensor in leaves(part)) for part in parts}) > 1:
+        raise ValueError(
+            "The outputs differ in shape from batch to batch, so they cannot be joined. Call "
+            "predict on one batch at a time, or pad all batches to one length."
+        )
     return parts[0] if len(parts) == 1 else join_trees(parts)
 
 

@@ -29,7 +29,9 @@ def fork_runner(parent: Runner, memo: dict[int, Any]) -> Runner:
 
     present = own(trainer.capture())
     with trainer.streams.aside():
-        child = Runner(type(trainer)(model, trainer.data, present["settings"]), timeline.budget)
+        child = type(parent)(
+            type(trainer)(model, trainer.data, present["settings"]), timeline.budget
+        )
         with child.trainer.active():
             child.trainer.restore(present)
             child.trainer.stamp()

@@ -147,7 +147,11 @@ def copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
         for tensor in _reachable({k: v for k, v in vars(module).items() if k != "_modules"}):
             if not tensor.is_leaf or tensor.layout != torch.strided:  # deepcopy refuses these
                 memo[id(tensor)] = tensor.detach().clone()
-    return copy.deepcopy(model, memo)
+    twin = copy.deepcopy(model, memo)
+    for parameter in twin.parameters():
+        if not parameter.is_leaf:  # the copy of a scripted module is tied to the original
+            parameter.detach_().requires_grad_()
+    return twin
 
 
 def _reachable(value: Any, depth: int = 3) -> list[Tensor]:

@@ -162,7 +162,7 @@ class Split:
     def _summarize(self, piece: Step, fraction: float) -> Summary:
         fields, recorder = vars(piece), piece._recorder
         touched = piece._inspected or piece._changes or self.trainer.custom
-        whole_rows = touched or "split" not in piece._engine.warned
+        whole_rows = touched or _is_first(piece)
         kept = ["output_losses", "penalty", "loss", "metrics", "_counts", "_samples", "outputs"]
         kept += [*NAMED, "losses", "weights", "activations", "inputs"] if whole_rows else []
         summary = map_tree(Tensor.detach, {name: fields.get(name) for name in kept})
@@ -222,7 +222,7 @@ class Split:
                 merged["metrics"][metric.name] = metric.value(*merged["_counts"][metric.name])
             elif metric.has_state and metric.name in merged["metrics"]:
                 merged["metrics"][metric.name] = metric.on_batch(merged["_samples"][metric.name])
-        if step.training and len(summaries) > 1 and "split" not in step._engine.warned:
+        if len(summaries) > 1 and _is_first(step):
             whole.inputs = join_trees(every("inputs"))
             self._warn_of_mixing(whole)
         if all("copies" in summary for summary in summaries):
@@ -250,6 +250,11 @@ class Split:
             f"This step's batch is split, and {' and '.join(mixing)} looks across rows, but sees "
             "only one piece at a time. The result will differ from that of the whole batch.",
         )
+
+
+def _is_first(step: Step) -> bool:
+    """Until one split step has been looked over for what mixes rows."""
+    return step.training and "split" not in step._engine.warned
 
 
 def _differs_when_whole(head: Any, whole: Step) -> bool:

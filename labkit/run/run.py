@@ -76,7 +76,7 @@ class Run(Stepping):
             if not isinstance(data, Data) and own._convert is not None:
                 data = Data.from_loader(data, batch=own._convert)
         with self._reading():
-            return evaluation.evaluate(self._trainer, as_data(data), averaged, alone=True)
+            return evaluation.evaluate(self._trainer, as_data(data), averaged)
 
     def predict(self, x: Any = None, *, averaged: bool = True) -> Any:
         """The model's outputs for `x`, in eval mode. Only the model runs, and no other stage.
@@ -210,7 +210,7 @@ class Run(Stepping):
         >>> lab.save("run.safetensors")
         """
         with self._runner.session(), self._runner.suspended():
-            self._trainer.once(lambda: checkpoint.save(self._runner, self._built_with, path))
+            checkpoint.save(self._runner, self._built_with, path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take over a saved run, with its settings. Build the lab with the same code first.
@@ -232,8 +232,12 @@ class Run(Stepping):
         return nullcontext() if self._busy else self._runner.session()
 
     def _reconfigure(self, settings: Settings, label: str) -> None:
-        with self._changing(), self._runner.suspended():
-            self._runner.change_settings(settings, label)
+        try:
+            self._runner.proposed = settings
+            with self._changing(), self._runner.suspended():
+                self._runner.change_settings(settings, label)
+        finally:
+            self._runner.proposed = None
 
     def _weights(self, iteration: int | None = None) -> dict[str, Any]:
         """A copy of the parameters, buffers and averages: now, or after that many steps."""

@@ -38,6 +38,7 @@ class Runner:
         self.due: list[Handle] = []  # callbacks that have yet to run
         self.walk: Walk | None = None  # of the open step
         self.finished: Walk | None = None  # an open step that had to be finished for the user
+        self.proposed: Settings | None = None  # while `set` is under way
         self.busy = self.stopping = self.owes_validation = False
         self.sound = 0  # the steps up to which everything is known to be finite
         self.overhead = 0.0  # seconds to enter a session
@@ -112,11 +113,13 @@ class Runner:
         if not trainer.engine.layout.members:
             raise nothing_to_train()
         every, iteration = trainer.check_every, trainer.iteration
-        if self.watchers and not inspected:
-            inspected = any(iteration % watcher._every == 0 for watcher in self.watchers)
+        inspected = inspected or bool(self.watchers) and self.is_watched()
         checked = bool(every) and (iteration + 1) % every == 0
         hasty = bool(self.timeline.snapshots)
         return Walk(trainer, inspected=inspected, checked=checked, hasty=hasty)
+
+    def is_watched(self) -> bool:
+        return any(self.trainer.iteration % watcher._every == 0 for watcher in self.watchers)
 
     def advance(self, stop: int | None = None) -> Walk:
         """Walk the open step, or a new one, up to this position, and pause or finish it."""
@@ -153,7 +156,7 @@ class Runner:
             if until is not None:
                 self.stopping |= bool(self.look(until, walk.shown))
             self.validate()
-            if trainer.out_of_time(deadline):
+            if time.perf_counter() >= deadline:
                 return
 
     def commit(self, walk: Walk) -> None:
@@ -164,7 +167,7 @@ class Runner:
         if step._changes:
             fields = ", ".join(dict.fromkeys(change.field for change in step._changes))
             self.record(f"step.{fields} edited", "step", step._changes)
-        if step._merged is not None and step._merged.get("_by_workers"):
+        if step._together:
             self._note_workers()
         ended = trainer.finish(step)
         if trainer.on_cpu or ended or step._checked or len(trainer.pending) > MOST_PENDING:
@@ -200,7 +203,7 @@ class Runner:
         if self.owes_validation:
             data = self.trainer.data
             if data is not None and data.validation is not None:
-                row = evaluate(self.trainer, data.validation, averaged=True)
+                row = evaluate(self.trainer, data.validation, averaged=True, together=True)
                 self.history._epochs.complete({f"val_{name}": v for name, v in row.items()})
             self.owes_validation = False
 
@@ -300,7 +303,7 @@ class Runner:
             seen.put(values)
             if restructured:
                 shapes = {entry[0]: entry[2] for entry in trainer.parts.structure[1]}
-                trainer.configure(trainer.settings)
+                self._follow_structure()
                 if shapes != {n: p.shape for n, p in seen.parameters.items()}:
                     timeline = self.timeline  # the old snapshots no longer fit the model
                     timeline.replace([], timeline.edits, timeline.first, timeline.applied)
@@ -309,6 +312,15 @@ class Runner:
             trainer.unproven = True
             names = ", ".join(changed[:3]) + ", ..." * (len(changed) > 3)
             self.record("model changed" if restructured else f"{names} changed by hand", "model")
+
+    def _follow_structure(self) -> None:
+        """The old settings may not fit the changed model, and `set` must be able to mend that."""
+        try:
+            self.trainer.configure(self.trainer.settings)
+        except ValueError:
+            if self.proposed is None:
+                raise
+            self.trainer.configure(self.proposed)
 
     def _branch(self) -> None:
         if (

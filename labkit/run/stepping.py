@@ -82,22 +82,9 @@ class Stepping:
         until: Callable[[InspectedStep], Any] | None = None,
         progress: bool = True,
     ) -> None:
-        """Train that much more, after pausing Play and finishing an open step.
-
-        An epoch that is under way counts as one. Given both, it stops at the first; given
-        neither, it trains one epoch, or with `until` as long as it takes. `until(step)` is a
-        breakpoint: training stops after the first step for which it is true. An interrupt leaves
-        the lab at a whole step, and in a notebook ends the fit quietly.
-
-        >>> lab.fit(epochs=2, progress=False)
-        >>> lab.fit(until=lambda step: step.iteration == 11, progress=False)
-        >>> lab.iteration, lab.epoch
-        (12, 3)
-        """
+        """Train in this process. `Lab.fit` adds workers, and describes the arguments."""
         with self._fit(epochs, steps, until, progress) as done:
             self._train(done, until)
-            with self._runner.session():
-                self._runner.check_unchecked()
 
     def step(self) -> InspectedStep:
         """Finish the open step, or take a whole one, and return it.
@@ -257,6 +244,9 @@ class Stepping:
             with self._progress(total) if progress else nullcontext():
                 self._notify()
                 yield lambda: trainer.iteration >= last_step or trainer.epoch >= last_epoch
+                if self._runner.sound < trainer.iteration:
+                    with self._runner.session():
+                        self._runner.check_unchecked()
         except KeyboardInterrupt:
             if not in_notebook():
                 raise
@@ -292,6 +282,9 @@ class Stepping:
             )
         if not self._busy:
             self._playing, self._runner.stopping, self._error = False, False, None
+            if self._runner.walk is None:  # their edits are made again, as in the unbroken run
+                owed = (*self._runner.due, *self._runner.timeline.callbacks_ahead())
+                self._runner.due[:] = dict.fromkeys(owed)
         player.pause_others(self.model, but=self)
         if finish and self._runner.walk is not None:
             self.step()
@@ -307,12 +300,15 @@ class Stepping:
             self._call_back()
 
     def _call_back(self) -> None:
-        due = self._runner.due
+        due, timeline = self._runner.due, self._runner.timeline
         try:
             self._calling_back = True
             while due:
                 if (handle := due.pop(0)) in self._runner.callbacks:
+                    last = timeline.edits[-1:]
                     handle._function(self)
+                    if timeline.edits[-1:] not in (last, []) and not self._runner.stopping:
+                        timeline.edits[-1]._made_by += (handle,)
         finally:
             self._calling_back = False
 

@@ -28,6 +28,7 @@ class Edit:
     _kind: str = field(repr=False)  # "settings", "step", "gradients", "workers" or "model"
     # Replay cannot pass an edit that has no payload, and must start from a snapshot after it.
     _payload: Any = field(default=None, repr=False)
+    _made_by: tuple[Any, ...] = field(default=(), repr=False)  # the handles of callbacks
 
     def _tensors(self) -> list[Tensor]:
         parts = self._payload
@@ -76,6 +77,12 @@ class Timeline:
         )
         return count - bool(inside)
 
+    def callbacks_ahead(self) -> list[Any]:
+        """After a rewind, those that had edited the run right here."""
+        stop = self.edits_before(self.trainer.iteration + 1) - self.first
+        edits = self.edits[max(0, self.applied - self.first) : stop]
+        return [handle for edit in edits for handle in edit._made_by]
+
     def start_over(self) -> None:
         """Before the first step, a change is part of the set-up."""
         self.replace([], [], 0, 0)
@@ -93,9 +100,13 @@ class Timeline:
 
     def resize(self, budget: int) -> None:
         self.budget, self.last_size = budget, 0
+        self.trim()
+        self.make_reachable()
+
+    def make_reachable(self) -> None:
+        """Take a snapshot, if replay could not get to the present without one."""
         if not self.starts(self.trainer.iteration, self.applied):
             self.snapshot()
-        self.trim()
 
     def cut(self) -> None:
         """Drop what lies ahead."""
@@ -114,7 +125,7 @@ class Timeline:
             if kind == "model" or (kind == "settings" and not covered):  # a dragged slider is one
                 self._count(self.edits.pop(), -1)
                 self.applied -= 1
-                edit.label = _join_labels(last.label, label)
+                edit.label, edit._made_by = _join_labels(last.label, label), last._made_by
         self.edits.append(edit)
         self.applied += 1
         self._count(edit, 1)
@@ -186,29 +197,16 @@ class Timeline:
                 "trace or fork. Stepping, editing, history, save and load work. To have them all, "
                 "pass the function that makes the generator, a list or a DataLoader."
             )
-        usable = [
-            s for s in self.snapshots if self.open_between(s.applied, self.edits_before(length))
-        ]
-        earliest = min(
-            (s.iteration + (s.applied > self.edits_before(s.iteration)) for s in usable),
-            default=None,
-        )
-        if earliest == 0 or self._unbroken():
+        spans = self._spans(length)
+        if spans == [[0, length]]:
             return "It can be rewound to any step."
-        kept = sorted(
-            {s.iteration for s in self.snapshots if not s.applied > self.edits_before(s.iteration)}
-        )
-        kept = [step for step in kept if earliest is None or step < earliest]
-        some = (
-            f" and to steps {', '.join(map(str, kept[:6]))}{', ...' * (len(kept) > 6)}"
-            if kept
-            else ""
-        )
-        span = f"to any step from {earliest} on" if earliest is not None else "to no step by replay"
+        listed = [f"{start} to {stop}" if stop > start else str(start) for start, stop in spans]
+        listed = listed if len(listed) < 8 else [*listed[:3], "...", *listed[-3:]]
+        reach = f"to the steps {', '.join(listed)}" if spans else "to no step"
         return (
-            f"It can be rewound {span}{some}. A snapshot takes about {self.last_size:,} bytes, and "
-            f"snapshots and edits keep to snapshot_bytes={self.budget:,}: raise that in lk.Lab or "
-            "lab.set. Steps that were trained by workers, or before a layer changed shape, are not replayed."
+            f"It can be rewound {reach}. Snapshots, of about {self.last_size:,} bytes each, and "
+            f"edits keep to snapshot_bytes={self.budget:,}: raise that in lk.Lab or lab.set. What "
+            "workers trained, or what came before a layer changed its shape, is not replayed."
         )
 
     def trim(self) -> None:
@@ -235,17 +233,19 @@ class Timeline:
             else:
                 break
 
-    def _unbroken(self) -> bool:
-        """Whether every edit that replay cannot pass has a snapshot right behind it."""
-        starts = {(s.iteration, s.applied) for s in self.snapshots}
-        barriers = (
-            (e.iteration, self.first + i + 1)
-            for i, e in enumerate(self.edits)
-            if e._payload is None
-        )
-        return (
-            (0, 0) in starts and not self.first and all(barrier in starts for barrier in barriers)
-        )
+    def _spans(self, length: int) -> list[list[int]]:
+        """The stretches of steps that replay reaches: from a snapshot to the next barrier."""
+        barriers = [(self.first + i, e) for i, e in enumerate(self.edits) if e._payload is None]
+        spans: list[list[int]] = []
+        for snapshot in self.snapshots:
+            start = snapshot.iteration + (snapshot.applied > self.edits_before(snapshot.iteration))
+            ahead = (edit.iteration for number, edit in barriers if number >= snapshot.applied)
+            stop = next(ahead, length) if snapshot.applied >= self.first else start
+            if spans and start <= spans[-1][1] + 1:
+                spans[-1][1] = max(spans[-1][1], stop)
+            elif start <= stop:
+                spans.append([start, stop])
+        return spans
 
     def _least_useful(self) -> Snapshot:
         """The one that leaves the smallest gap; or, if most are needed, the oldest but the first."""

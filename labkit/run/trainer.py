@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -109,15 +108,19 @@ class Trainer:
     def split(self, stages: dict[str, Stage]) -> dict[str, Stage]:
         return stages if self.settings.micro_batch is None else Split(self, stages).stages
 
-    def evaluation_batches(self, cursor: Cursor, alone: bool) -> Iterator[Batch]:
+    def evaluation_batches(self, cursor: Cursor, together: bool) -> Iterator[Batch]:
         return cursor.every_batch()
 
-    def once(self, write: Callable[[], None]) -> None:
-        """Do what only one of several workers should."""
-        write()
+    def advance_data(self, step: Step) -> bool:
+        return "inputs" in vars(step) and self.cursor.advance()
 
-    def out_of_time(self, deadline: float) -> bool:
-        return time.perf_counter() >= deadline
+    @property
+    def splits(self) -> bool:
+        return self.settings.micro_batch is not None
+
+    @property
+    def is_small(self) -> bool:
+        return 4 * sum(p.nbytes for p in self.parts.parameters.values()) <= LARGEST_BACKUP
 
     def plan_stages(self) -> None:
         given = dict(self.settings.stages)
@@ -134,9 +137,8 @@ class Trainer:
         self.narrow = any(member.parameter.dtype.itemsize < 4 for member in members)
         late = self.custom & set(names[self.update_at :])
         own_rule = any(type(block.updater) is Updater for block in self.engine.layout.blocks)
-        small = 4 * sum(p.nbytes for p in self.parts.parameters.values()) <= LARGEST_BACKUP
         # Otherwise a failure after the update has begun is rare, and is undone by replay.
-        self.backs_up = small and bool(late or own_rule or not self.cursor.replayable)
+        self.backs_up = self.is_small and bool(late or own_rule or not self.cursor.replayable)
         self.keepers = self.parts.keepers() | self.stage_keepers(given)
 
     def stage_keepers(self, stages: Mapping[str, Any]) -> dict[str, Keeper]:
@@ -165,7 +167,7 @@ class Trainer:
         if step._samples:
             self.tally.feed(step)
         self.iteration += 1
-        return "inputs" in vars(step) and self.cursor.advance()
+        return self.advance_data(step)
 
     def settle(self) -> list[tuple[Figures, Row]]:
         pending, self.pending = self.pending, []
@@ -264,7 +266,7 @@ class Trainer:
                     and self.iteration == 0
                     and preflight.validation_looks_different(self.data)
                 ):
-                    evaluate(self, self.data.validation, averaged=False, alone=True)
+                    evaluate(self, self.data.validation, averaged=False)
                 self.unchecked = False
 
         return stage
@@ -307,7 +309,7 @@ class Trainer:
             cursor.size % cursor.batch_size,
             (cursor.size - cursor.offset) % cursor.batch_size,
         )
-        if norms not in self._fewest_rows and (lone or self.settings.micro_batch):
+        if norms not in self._fewest_rows and (lone or self.splits):
             marks = self.marks()
             batch = cursor.batch()
             row = batch._replace(x=take_rows(batch.x, slice(1), len(batch.indices)))  # type: ignore[arg-type]

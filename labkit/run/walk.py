@@ -108,7 +108,7 @@ class Walk:
         )
         assert self.inspection is not None and walk.backup is not None
         self.inspection.restart(walk.backup["parameters"])
-        walk.inspection = self.inspection
+        walk.inspection, walk.step._together = self.inspection, self.step._together
         return walk
 
     def post_mortem(self) -> InspectedStep:

@@ -68,15 +68,15 @@ def hand_epoch(model, optimizer, x, y, batch_size, before_step=None, after_step=
     return float(total), float(right)
 
 
-def interleaved(contestants, rounds):
+def interleaved(contestants, rounds, warm_up=True):
     """Seconds of each round, by name. They take turns, after one round to warm up."""
     seconds = {name: [] for name in contestants}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm_up):
         for name, run in contestants.items():
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)
-    return {name: times[1:] for name, times in seconds.items()}
+    return {name: times[warm_up:] for name, times in seconds.items()}
 
 
 def ratio(times, reference):

@@ -1,0 +1,125 @@
+"""How workers talk: small messages that each sends to all, and sums of flat buffers."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, distributed
+
+FRAME = 8192  # bytes: most messages fit, and then take one round
+
+
+class WorkerError(RuntimeError):
+    """Another worker failed or died. This one stands at a whole step."""
+
+
+class Team:
+    """`group` carries the messages and must work on the CPU; `fast` carries the gradients."""
+
+    def __init__(self, group: Any, fast: Any = None) -> None:
+        self.group, self.fast = group, fast or group
+        self.rank, self.size = group.rank(), group.size()
+        self.stopped = False  # all have heard of a failure, so nobody is listening
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def exchange(self, own: Any) -> list[Any]:
+        """What each worker sent, by rank. A failure sent in its place is raised."""
+        messages = self._gather((None, own))
+        for rank, (failure, _) in enumerate(messages):
+            if failure is not None:
+                self.stopped = True
+                raise WorkerError(
+                    f"Worker {rank} of {self.size} failed, so all have stopped, at a whole step. "
+                    f"Its error was {failure}"
+                )
+        return [own if rank == self.rank else message[1] for rank, message in enumerate(messages)]
+
+    def add_up(self, buffer: Tensor) -> None:
+        with self._connected():
+            distributed.all_reduce(buffer, group=self.fast)
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Answer the others' next message with the failure, so that none is left waiting."""
+        self.stopped = False
+        try:
+            yield
+        except BaseException as error:
+            if not self.stopped:
+                self.stopped = True
+                try:
+                    self._gather((f"{type(error).__name__}: {error}", None))
+                except WorkerError:
+                    pass
+            raise
+
+    def _gather(self, message: Any) -> list[Any]:
+        data = cloudpickle.dumps(message)
+        data = len(data).to_bytes(8, "little") + data
+        frames = self._all_gather(data[:FRAME], FRAME)
+        longest = 8 + max(int.from_bytes(frame[:8], "little") for frame in frames)
+        if longest > FRAME:
+            frames = self._all_gather(data, longest)
+        return [
+            message if rank == self.rank else pickle.loads(frame[8:])
+            for rank, frame in enumerate(frames)
+        ]
+
+    def _all_gather(self, data: bytes, length: int) -> list[bytes]:
+        own = torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8)
+        frames = [torch.empty_like(own) for _ in range(self.size)]
+        with self._connected():
+            self.group.allgather([frames], [own]).wait()
+        return [frame.numpy().tobytes() for frame in frames]
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            self.stopped = True
+            raise WorkerError(
+                f"A worker died or cannot be reached, so worker {self.rank} of {self.size} has "
+                "stopped. Its lab stands at a whole step, and the last checkpoint is untouched. "
+                "Look in that worker's output for the cause; running out of memory is a common one."
+            ) from error
+
+
+def launched_together() -> bool:
+    """Whether this process is one of several that `torchrun`, or the user's code, started."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_world_size() > 1
+    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def launched_team() -> Team:
+    if not distributed.is_initialized():
+        distributed.init_process_group(
+            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        )
+        atexit.register(_leave)
+    return _team_of(distributed.group.WORLD)
+
+
+@functools.lru_cache(maxsize=1)
+def _team_of(world: Any) -> Team:
+    if "gloo" in distributed.get_backend_config(world):
+        return Team(world)
+    return Team(distributed.new_group(backend="gloo"), world)
+
+
+def _leave() -> None:
+    _team_of.cache_clear()
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
