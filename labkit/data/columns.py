@@ -35,6 +35,7 @@ class Number:
     scale: float
     dates: bool = False
     unit: str = ""
+    zero_or_one: bool = False  # a target that is left as it is
 
     @classmethod
     def learn(cls, column: pd.Series, place: Place, unit: str = "") -> Number:

@@ -185,7 +185,7 @@ def learn_target(column: pd.Series, categorical: bool, place: Place, unit: str) 
         return labels
     number = Number.learn(column, place, unit)
     if column.isin([0, 1]).all():  # a binary loss needs them as they are
-        return dataclasses.replace(number, mean=0.0, scale=1.0)
+        return dataclasses.replace(number, mean=0.0, scale=1.0, zero_or_one=True)
     return number
 
 
@@ -234,7 +234,7 @@ def describe(encoder: Column, column: pd.Series, is_target: bool) -> str:
         return "; ".join(parts)
     kind = "date, as days since 1970" if encoder.dates else "number"
     kind += f" in {encoder.unit}" if encoder.unit else ""
-    if is_target and column.isin([0, 1]).all():
+    if encoder.zero_or_one:
         return f"{kind}, 0 or 1, not scaled (list it in categorical for two classes)"
     parts = [f"{kind}, scaled by mean {_short(encoder.mean)} and deviation {_short(encoder.scale)}"]
     if gaps:
