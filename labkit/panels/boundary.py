@@ -36,17 +36,26 @@ def boundary(lab: Run) -> Chart:
     across, up = torch.stack([low - margin, high + margin], 1).tolist()
     _, verdict, example = dots[which]
     scores = _scores_on_grid(lab, across, up, example)
-    place: dict[str, Any] = {"x": across, "y": up, "opacity": 0.55}
+    place: dict[str, Any] = {"x": across, "y": up}
     marks: list[Mark]
     if not verdict.classes:
         true = torch.cat([one.true[one.counted] for _, one, _ in dots.values()] + [torch.zeros(0)])
         shades: dict[str, Any] = {"limits": Image(true[None]).limits if len(true) else None}
-        marks = [Image(scores, smooth=True, label="value", **shades, **place | {"opacity": 0.8})]
+        marks = [Image(scores, smooth=True, label="value", opacity=0.8, **shades, **place)]
     elif verdict.classes == 2:  # class 0 is blue, as everywhere
-        marks = [Image(1 - 2 * scores, scale="diverging", limits=(-1, 1), smooth=True, **place)]
+        marks = [
+            Image(
+                1 - 2 * scores,
+                scale="diverging",
+                limits=(-1, 1),
+                smooth=True,
+                opacity=0.55,
+                **place,
+            )
+        ]
         marks.append(contours(Image(scores, **place), levels=[0.5], opacity=0.7, width=1.25))
     else:
-        marks = [Image(scores, scale="classes", **place | {"opacity": 0.25})]
+        marks = [Image(scores, scale="classes", opacity=0.25, **place)]
     names = class_names(lab, "output", verdict.classes)
     for source, (x, (_, _, true, _), _) in dots.items():
         hollow = source == "validation" and len(dots) > 1
@@ -113,9 +122,10 @@ def _scores_on_grid(lab: Run, across: list[float], up: list[float], example: Bat
         assert verdict is not None and isinstance(head.loss, Loss)
         if verdict.classes > 2:
             return torch.where(output.isnan().any(1), torch.nan, verdict.predicted)
-        if output.numel() > len(grid):
+        if output.numel() > len(output):
             return output.softmax(1)[:, 1]
         as_given = not verdict.classes or head.loss.scores == "probabilities"
         return output if as_given else output.sigmoid()
 
-    return verdicts.forward_all(lab, [Batch(grid, y)], read)[0].reshape(side, side)
+    pieces = verdicts.pieces_of(lab, Batch(grid, y))
+    return torch.cat(verdicts.forward_all(lab, pieces, read)).reshape(side, side)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from labkit.charts import Band, Bars, Chart, Image, Line, Points, Text
 from labkit.charts.marks import Mark
@@ -72,12 +73,18 @@ def common_bins(histograms: Sequence[Histogram | None]) -> tuple[np.ndarray, np.
     return edges, np.sqrt(shares.clip(min=0) / shares.max(axis=1, keepdims=True))
 
 
+def shrunk(pictures: Tensor, side: int) -> Tensor:
+    """Pictures, on the last two axes, averaged down until neither side is longer than this."""
+    factor = math.ceil(max(pictures.shape[-2:]) / side)
+    return functional.avg_pool2d(pictures, factor, ceil_mode=True) if factor > 1 else pictures
+
+
 def layer_colors(count: int) -> list[int]:
     """While layers are few enough to be lines, each has its colour in all of a panel's charts."""
     return list(range(count)) if count <= MOST_LINES else [0] * count
 
 
-def rows_for(names: Sequence[str]) -> dict[str, Any]:
+def rows_for(names: Sequence[str], **others: Any) -> dict[str, Any]:
     """The options of a chart that has a row for each name."""
     return {
         "y_ticks": names,
@@ -85,7 +92,7 @@ def rows_for(names: Sequence[str]) -> dict[str, Any]:
         "y_range": (-0.7, len(names) - 0.4),
         "height": min(2.0, max(1.0, len(names) / 12)),
         "width": 1.5 if max(map(len, names), default=0) > 16 else 1,
-    }
+    } | others
 
 
 def distributions(
@@ -222,5 +229,8 @@ def heat_over_time(lab: Run, iterations: list[int], table: np.ndarray, **style: 
     if past == COLUMNS or not lab.history.length:
         return [whole]
     style["limits"] = whole.limits
-    future = Image(cells[:, past:], x=edges[[past, -1]], opacity=FADED, **(style | {"label": ""}))
-    return [Image(cells[:, :past], x=edges[[0, past]], **style), future] if past else [future]
+    future = Image(cells[:, past:], x=edges[[past, -1]], opacity=FADED, **style)
+    if not past:
+        return [future]
+    future.label = ""  # one colour bar is enough
+    return [Image(cells[:, :past], x=edges[[0, past]], **style), future]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from labkit.charts import Chart, Line, figure
+from labkit.charts import Chart, Line, Rule, figure
 from labkit.engine.formula import spell
 from labkit.engine.patterns import unknown
 from labkit.panels import curves
@@ -105,7 +105,8 @@ def _fork_label(lab: Run) -> str:
 def _chart(labs: Sequence[Run], labels: list[str], column: str) -> Chart:
     runs = [(color, lab) for color, lab in enumerate(labs) if _has(lab, column)]
     marks: list[Any] = [Line([], [], label=labels[color], color=color) for color, _ in runs]
-    shown, rules = [], {}
+    shown = []
+    rules: dict[Any, Rule] = {}
     for color, lab in reversed(runs):  # what forks share with the first lab keeps its colour
         if column not in lab.history.names:
             x, y = curves.each_epoch(lab, column)

@@ -148,7 +148,7 @@ def _chart(lab: Run, name: str) -> Chart:
     return over_steps(lab, title_of(name), marks, log_y=wants_log(name, shown), note=note)
 
 
-def wants_log(name: str, curves: list[np.ndarray]) -> bool:
+def wants_log(name: str, curves: list[Any]) -> bool:
     return "accuracy" not in name and needs_log(*curves)
 
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from labkit.charts import Bars, Chart, Image, Points, histogram, image_grid
 from labkit.engine.step import Step
-from labkit.panels.by_layer import some_values
+from labkit.panels.by_layer import shrunk, some_values
 from labkit.panels.names import feature_names, known_classes, plane_names, shorten, titled
 from labkit.panels.panel import NothingToShow
 from labkit.panels.steps import step_at_hand, when
@@ -70,9 +69,7 @@ def as_pictures(x: Any) -> Tensor | None:
         x = x[:, None]
     elif x.shape[1] not in (1, 3):
         x = x.movedim(-1, 1) if x.shape[-1] in (1, 3) else x[:, :1]
-    x = x.detach().float().cpu()
-    shrink = -(-max(x.shape[2:]) // PICTURE_SIDE)
-    return functional.adaptive_avg_pool2d(x, [-(-side // shrink) for side in x.shape[2:]])
+    return shrunk(x.detach().float().cpu(), PICTURE_SIDE)
 
 
 def _inputs(lab: Run, step: Step, name: str, x: Tensor) -> Chart:

@@ -155,9 +155,7 @@ def _maps(title: str, maps: Tensor, note: str, scale: str) -> Chart:
     if maps.ndim == 2:
         return Chart(title, Image(maps, scale=scale), x="position", y="channel", note=note)
     note += f", the first {MOST_MAPS}" * (len(maps) > MOST_MAPS)
-    maps = maps[:MOST_MAPS]
-    if (shrink := math.ceil(max(maps.shape[1:]) / MAP_SIDE)) > 1:
-        maps = functional.adaptive_avg_pool2d(maps, [-(-side // shrink) for side in maps.shape[1:]])
+    maps = by_layer.shrunk(maps[:MOST_MAPS], MAP_SIDE)
     maps = maps.repeat_interleave(times := max(1, 16 // max(maps.shape[1:])), 1)
     maps = maps.repeat_interleave(times, 2)  # so that the gap between small tiles is thin
     across = math.ceil(math.sqrt(len(maps)))

@@ -27,12 +27,13 @@ WORST = 12
 
 def sample_losses(lab: Run) -> list[Chart]:
     """A few tall bars mean that a few samples steer the step. Weights change which ones do."""
-    step = step_at_hand(lab, "weights")
+    step = step_at_hand(lab, "loss")
+    weights = vars(step).get("weights", {})  # a weight stage of the user's may set the loss alone
     charts = []
     for name, losses in step.losses.items():
         counted = _counted(step, name)
         before = row_means(losses, counted)
-        after = row_means(losses * step.weights[name], counted)
+        after = row_means(losses * weights.get(name, 1), counted)
         order = before.argsort(descending=True, stable=True)
         order = order[:: math.ceil(len(order) / MOST_BARS)]
         rows = [f"row {row} of the batch" for row in order.tolist()]
@@ -47,7 +48,7 @@ def sample_losses(lab: Run) -> list[Chart]:
             note += f": {top} of {len(after)} samples bring {share:.0f}%"
         title = titled("Loss of each sample", name, step.losses)
         charts.append(Chart(title, marks, x="samples, worst first", y="loss", note=note))
-    return [*charts, *_parts(step)]
+    return charts + (_parts(step) if step._shares else [])
 
 
 def _parts(step: Step) -> list[Chart]:
@@ -64,7 +65,8 @@ def _parts(step: Step) -> list[Chart]:
 
 def _counted(step: Step, name: str) -> Tensor:
     """Which elements of an output's losses are not masked."""
-    mask, losses = step._shares[name].mask, step.losses[name]
+    losses = step.losses[name]
+    mask = step._shares[name].mask if name in step._shares else None
     return (losses.new_ones(()) if mask is None else mask).bool().expand_as(losses)
 
 
@@ -77,14 +79,15 @@ def row_means(losses: Tensor, counted: Tensor, kept_axes: int = 1) -> Tensor:
 
 def positions(lab: Run) -> list[Chart]:
     """Gray cells are masked, and must be just the padding. Bright columns are hard positions."""
-    step = step_at_hand(lab, "weights")
+    step = step_at_hand(lab, "loss")
     charts = []
     for name, losses in step.losses.items():
         if not has_positions(losses):
             continue
         counted, title = _counted(step, name), titled("Loss by position", name, step.losses)
         if losses.ndim > 3 or (losses.ndim == 3 and _is_segmentation(step, name)):
-            plane = row_means(*(t.movedim((-2, -1), (0, 1)) for t in (losses, counted)), 2)
+            losses, counted = (one.movedim((-2, -1), (0, 1)) for one in (losses, counted))
+            plane = row_means(losses, counted, 2)
             heat = Image(plane, label="loss")
             charts.append(
                 Chart(title, heat, equal=True, note=f"{when(lab, step)}: the batch's mean")

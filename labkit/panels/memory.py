@@ -17,4 +17,4 @@ def kept(lab: Run, key: Hashable, make: Callable[[], T]) -> T:
     mine = _KEPT.setdefault(lab, {})
     if key not in mine:
         mine[key] = make()
-    return mine[key]  # type: ignore[no-any-return]
+    return mine[key]

@@ -90,7 +90,8 @@ def blocks(lab: Run) -> list[Chart]:
     found = lab.blocks
     if not found:
         raise NothingToShow("No parameter is being trained.")
-    names, places, counts = [], [], []
+    names: list[str] = []
+    places, counts = [], []
     for color, block in enumerate(found):
         own = [member.name for member in block.members]
         rows = range(len(names), len(names) + len(own))
@@ -106,10 +107,14 @@ def blocks(lab: Run) -> list[Chart]:
     trained = sum(member.parameter.numel() for block in found for member in block.members)
     frozen = sum(parameter.numel() for parameter in lab.model.parameters()) - trained
     note = f"{trained:,} values train" + f", and {frozen:,} are frozen" * (frozen > 0)
-    options = by_layer.rows_for(names)
+
     return [
         Chart(
-            "Blocks", places, x="place in the flat buffer", note=note, **options | {"width": 1.8}
+            "Blocks",
+            places,
+            x="place in the flat buffer",
+            note=note,
+            **by_layer.rows_for(names, width=1.8),
         ),
         Chart(
             "Updates so far",
@@ -117,7 +122,7 @@ def blocks(lab: Run) -> list[Chart]:
             x="updates",
             x_range=(0, max(1, lab.history.length)),
             note="A parameter without a gradient sits out",
-            **options | {"width": 1.2},
+            **by_layer.rows_for(names, width=1.2),
         ),
     ]
 

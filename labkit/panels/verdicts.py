@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from labkit.data.batches import Batch, count_rows
+from labkit.data.batches import Batch, count_rows, take_rows
 from labkit.data.cursors import open_cursor
 from labkit.data.data import Data
 from labkit.data.trees import leaves
@@ -20,7 +20,7 @@ from labkit.engine.step import Step
 from labkit.engine.values import align
 from labkit.panels.panel import NothingToShow
 from labkit.panels.steps import PATIENCE, is_training
-from labkit.run.evaluation import looking
+from labkit.run.evaluation import _cursor, looking
 from labkit.run.run import Run
 
 T = TypeVar("T")
@@ -107,15 +107,17 @@ def some_rows(data: Data, most: int) -> Data:
 
 
 def batches_of(lab: Run, data: Data, most: int) -> Iterable[Batch]:
-    trainer = lab._trainer
-    if data.rows is None and data is trainer.data.validation:
-        # An iterator can be read only once, so all readers share the cursor that holds its items.
-        kept = trainer.evaluation_cursors
-        cursor = kept.get(id(data)) or kept.setdefault(id(data), open_cursor(data))
-    else:
-        cursor = open_cursor(some_rows(data, most))
-    cursor.device, cursor.dtype = trainer.engine.device, trainer.engine.dtype
-    yield from cursor.every_batch()
+    for batch in _cursor(lab._trainer, some_rows(data, most)).every_batch():
+        yield from pieces_of(lab, batch)
+
+
+def pieces_of(lab: Run, batch: Batch) -> Iterable[Batch]:
+    """No more rows at once than the lab's `micro_batch`."""
+    rows, size = count_rows(batch.y, batch.x), lab.settings["micro_batch"]
+    if size is None or rows <= size:
+        return [batch]
+    spans = (slice(start, start + size) for start in range(0, rows, size))
+    return (Batch(*(take_rows(part, span, rows) for part in batch)) for span in spans)
 
 
 def forward_all(lab: Run, batches: Iterable[Batch], read: Callable[[Step], T]) -> list[T]:
@@ -125,7 +127,7 @@ def forward_all(lab: Run, batches: Iterable[Batch], read: Callable[[Step], T]) -
         plan = trainer.plan[: trainer.names.index("loss")]
         for batch in batches:
             step = trainer.engine.new_step(
-                trainer.iteration, trainer.epoch, lambda b=batch: b, False
+                trainer.iteration, trainer.epoch, iter([batch]).__next__, False
             )
             for name, stage in plan:
                 stage(step)

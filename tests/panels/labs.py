@@ -113,6 +113,18 @@ def iterator():
     return classifier(iter(batches() * 100))
 
 
+def in_pieces():
+    x = torch.randn(40, 2)
+    data = lk.Data(x, (x[:, 0] > 0).long() + (x[:, 1] > 0), batch_size=24, validation=0.25)
+    return classifier(data, nn.Linear(2, 3), micro_batch=20)
+
+
+def own_weight_stage():
+    lab = classifier()
+    lab.stages["weight"] = lambda step: setattr(step, "loss", step.losses["output"].max())
+    return lab
+
+
 def no_data():
     model = lk.Model(lambda x, p: (p * torch.tensor([1.0, 3.0])).square().sum(), p=torch.ones(2))
     return lk.Lab(model, None, loss=lambda output, target: output, updater=lk.SGD(0.05))
@@ -135,6 +147,8 @@ KINDS = [
     deep,
     loader,
     iterator,
+    in_pieces,
+    own_weight_stage,
     no_data,
     diverging,
 ]
