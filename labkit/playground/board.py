@@ -1,5 +1,6 @@
 """The playground in a notebook: its rows of controls around the network and the plane."""
 
+from asyncio import TimerHandle
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ from labkit.widgets.stages import StageStrip
 from labkit.widgets.transport import Notices, Timeline, Transport
 from labkit.widgets.views import PanelView
 
+FRAME_SECONDS = 0.04
 TRAINING = ("lr", "updater", "momentum", "batch_size", "l1", "l2", "weight_decay")
 DATA = ("columns", "noise", "validation")
 NETWORK = ("activation", "dropout", "initial_weights")
@@ -42,6 +44,8 @@ class PlaygroundBoard(Board):
         self.add_class("lk-playground")
         self.playground = playground
         self.chosen: Piece | None = None
+        self._frame: TimerHandle | None = None
+        self._pictured: tuple[Any, list[Chart]] = (None, [])
         self.controls = choice_controls(self)
         self.keep_fresh(self._refresh_controls)
         self.shapes, self.layers, self.editor = ShapeRow(self), LayerRow(self), Editor(self)
@@ -115,14 +119,39 @@ class PlaygroundBoard(Board):
         self.attach(self.playground.lab)
 
     def charts(self) -> list[Chart]:
-        return self.playground.charts()
+        """The same list while the lab has not moved, so that the picture is not drawn again."""
+        lab, history = self.lab, self.lab.history
+        weights = [parameter.tolist() for parameter in lab.model.parameters()]
+        if self._pictured[0] != (state := (lab, lab.iteration, history.length, weights)):
+            self._pictured = (state, self.playground.charts())
+        return self._pictured[1]
 
     def close(self) -> None:
         """With the last display of its lab gone, nobody could press Pause."""
         if not getattr(self, "closed", True):
             super().close()
+            if self._frame:
+                self._frame.cancel()
             if not self.lab._observers:
                 self.lab.pause()
+
+    def _changed(self) -> None:
+        super()._changed()
+        self._plan_frame()
+
+    def _plan_frame(self) -> None:
+        """Here the pictures matter more than the speed, so they may take a third of the time."""
+        if self.lab.playing and self._frame is None:
+            cost = sum(view.job.cost for view in (self.network, self.plane, self.curves))
+            self._frame = self._commands.later(max(FRAME_SECONDS, 2 * cost), self._draw_frame)
+
+    def _draw_frame(self) -> None:
+        self._frame = None
+        jobs = [view.job for view in (self.network, self.plane, self.curves)]
+        for job in jobs:
+            job.stale = True
+        self._draw(lambda job: job in jobs)
+        self._plan_frame()
 
     def _next(self, seed: str) -> Callable[[Any], dict[str, Any]]:
         return lambda choices: {seed: getattr(choices, seed) + 1}

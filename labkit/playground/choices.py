@@ -46,18 +46,24 @@ MOST_LAYERS, MOST_UNITS = 6, 16
 
 # These can change while a lab runs, so the lab keeps them. Any other choice needs a new lab.
 TRAINING = {
-    "updater": SGD(0.1),
+    "updater": SGD(0.03),
     "regularization": (),
     "clip": None,
     "average": None,
-    "batch_size": 16,
+    "batch_size": 10,
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
     "circle": {},
     "good features": {"features": ("x1^2", "x2^2"), "layers": ()},
     "xor": {"data": "xor", "layers": (4,), "activation": "relu"},
-    "spiral": {"data": "spiral", "layers": (8, 8, 8), "updater": Adam(0.01), "batch_size": 32},
+    "spiral": {
+        "data": "spiral",
+        "layers": (12, 12),
+        "activation": "gelu",
+        "updater": Adam(0.01),
+        "batch_size": 32,
+    },
     "overfitting": {
         "data": "gaussians",
         "noise": 0.5,
@@ -72,7 +78,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "layers": (6,),
         "regularization": (L1(0.01),),
     },
-    "regression": {"data": "bumps", "layers": (8, 8), "updater": Adam(0.01)},
+    "regression": {
+        "data": "bumps",
+        "layers": (8, 8),
+        "activation": "gelu",
+        "updater": Adam(0.01),
+        "batch_size": 32,
+    },
 }
 
 

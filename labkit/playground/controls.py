@@ -228,7 +228,7 @@ class Editor(ipywidgets.HBox):
             if not number.new_tensor(value, dtype=None).isfinite():
                 raise ValueError(f"A weight must be a finite number, not {value}.")
             number.fill_(value)
-            lab.set()  # any call makes the lab notice the edit, and mark it on the timeline
+            lab.predict(lab.data.x[:1])  # the lab notices an edit at its next call, and marks it
 
     def _refresh(self) -> None:
         piece = self.board.chosen
@@ -250,11 +250,11 @@ def _shape_style(name: str) -> str:
     """A style rule that gives a shape's button a picture of its points."""
     data = SHAPES[name](rows=160, validation=None)
     signs = data.y * 2 - 1 if data.classes else data.y[:, 0]
-    dots = "".join(
-        f'<circle cx="{x:.1f}" cy="{-y:.1f}" r="{0.42 if data.classes else 0.8}" '
-        f'fill="{COLORS["blue" if sign > 0 else "orange"][1]}" opacity="{min(1, 1.5 * abs(sign)):.1f}"/>'
-        for (x, y), sign in zip(data.x.tolist(), signs.tolist())
-    )
+    radius, dots = 0.42 if data.classes else 0.8, ""
+    for (x, y), sign in zip(data.x.tolist(), signs.tolist()):
+        color, opacity = COLORS["blue" if sign > 0 else "orange"][1], min(1, 1.5 * abs(sign))
+        place = f'cx="{x:.1f}" cy="{-y:.1f}" r="{radius}"'
+        dots += f'<circle {place} fill="{color}" opacity="{opacity:.1f}"/>'
     picture = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="-6 -6 12 12">{dots}</svg>'
     return f'.lk-shape-{name} {{ --lk-picture: url("data:image/svg+xml,{quote(picture)}"); }}'
 

@@ -117,7 +117,7 @@ class Diagram:
         values = torch.cat([part.reshape(-1) for part in parts]).float().cpu().numpy()
         # Weights keep one scale, so that they are seen to grow. Gradients have no natural size.
         unit = 1.0 if field == "weights" else float(np.abs(values).max()) / 2 or 1.0
-        widest = min(4.5, 55 / np.sqrt(len(values)))
+        widest = min(4.5, 30 / np.sqrt(len(values)))
         return Links(
             *self._ends,
             values=values,

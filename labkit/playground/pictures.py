@@ -72,6 +72,7 @@ class Plane:
             ]
         else:
             style |= {"scale": "diverging", "limits": (-limit, limit), "smooth": not hard}
+            style["label"] = "" if self.classes and unit is None else "value"
             marks = [Image(limit * np.sign(values) if hard else values, **style)]
             if self.classes and unit is None and not hard:
                 marks.append(contours(marks[0], levels=[0], opacity=0.45))
@@ -108,14 +109,15 @@ class Plane:
         if not self.classes:
             style |= {"values": y, "scale": "diverging", "limits": (-self.limit, self.limit)}
             # The ring keeps a point in sight where the prediction has the same colour.
-            ring = [] if hollow else [Points(*x.T, size=8, color="gray", opacity=0.8)]
+            ring = [Points(*x.T, size=7.5, color="gray", opacity=0.35)]
             marks = [*ring, Points(*x.T, **style)]
         else:
             marks = []
             for number, (name, color) in enumerate(zip(self.classes, self.colors)):
                 label = "" if hollow else f"class {name}" if name.isdigit() else name
                 marks.append(Points(*x[y == number].T, color=color, label=label, **style))
-        return marks + [Points([], [], color="gray", hollow=True, label="held out")] * hollow
+        key = Points(np.nan, 0, color="gray", hollow=True, label="held out")  # for the legend alone
+        return marks + [key] * hollow
 
     def _batch_marks(self) -> list[Points]:
         if (step := self.lab.current) is None:
@@ -126,7 +128,7 @@ class Plane:
 
 def color_limit(values: np.ndarray) -> float:
     """Where colours saturate: at 1, unless most of the plane would then be one flat colour."""
-    return max(1.0, float(np.abs(np.nan_to_num(values)).max()) * 0.7)
+    return max(1.0, float(np.abs(np.nan_to_num(values)).max()) / 2)
 
 
 class Curves:
@@ -143,6 +145,7 @@ class Curves:
         for name, label, color in (("loss", "training", "ink"), ("val_loss", "held out", "green")):
             if len(ends) > 1 and name in history.epoch_names:
                 values = history.epoch_values(name, future=True)
+                label += f" {values[lab.epoch - 1]:#.3g}" * (lab.epoch > 0)
                 rows, values = self._thinners[name].extremes(values, history.revision)
                 marks.append(Line(ends[rows], values, label=label, color=color))
         if not marks:  # before there are epochs to join, each step is shown

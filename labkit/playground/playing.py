@@ -70,6 +70,8 @@ class Playground(Showable, Plottable):
     def code(self) -> str:
         """Python that builds `lab` as it is set up now, untrained.
 
+        Your own rows are written into it. Stages and callbacks that you added are not.
+
         >>> playground = lk.playground(layers=[3], updater=lk.Adam(0.01))
         >>> "hidden1=nn.Linear(2, 3)" in playground.code, "lk.Adam(lr=0.01)" in playground.code
         (True, True)
@@ -123,8 +125,8 @@ class Playground(Showable, Plottable):
         ['Network', 'Prediction', 'Loss']
         """
         charts = [self._diagram.chart(), self._plane.chart(), self._curves.chart()]
-        for chart, width in zip(charts, (1.4, 0.88, 0.72)):
-            chart.width, chart.height = width, 1.25
+        for chart, width in zip(charts, (1.25, 0.98, 0.77)):
+            chart.width, chart.height = width, 1.3
         return charts
 
     def show(self, *, hide: Any = ()) -> Any:

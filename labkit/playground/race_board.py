@@ -10,6 +10,7 @@ from typing import Any
 import ipywidgets
 
 from labkit.charts import Chart
+from labkit.playground.surfaces import SURFACES
 from labkit.widgets.board import Board, discard, set_shown, styled
 from labkit.widgets.canvas import Canvas, Pointer
 from labkit.widgets.settings import Choice, Control, Rate
@@ -65,10 +66,20 @@ class RaceBoard(Board):
         self.length = Choice(
             self, "steps", STEPS, lambda lab: race.steps, lambda lab, steps: race.run(steps=steps)
         )
+        self.surfaces = {**SURFACES, race._surface.name: race._surface}
+        self.surface = Choice(
+            self,
+            "surface",
+            list(self.surfaces),
+            lambda lab: race._surface.name,
+            lambda lab, name: race.run(surface=self.surfaces[name]),
+        )
+        self._whole: list[Chart] = []
         self.rates: dict[str, Control] = {}
         self.rate_row = styled(ipywidgets.HBox(), "lk-settings")
         self.notices = ipywidgets.HTML()
-        top = [styled(self.replay, "lk-play"), self.position.widget, self.length.widget]
+        top = [styled(self.replay, "lk-play"), self.position.widget]
+        top += [self.length.widget, self.surface.widget]
         top_row = styled(ipywidgets.HBox(top), "lk-transport")
         top_row.layout.grid_gap = "16px"
         self.children = [top_row, self.canvas, self.notices, self.rate_row]
@@ -79,10 +90,13 @@ class RaceBoard(Board):
         return "Race()"
 
     def charts(self) -> list[Chart]:
-        return self.race.charts()
+        self._whole = self._whole or self.race.charts()
+        return self._whole
 
     def follow(self) -> None:
         """The race was run again."""
+        self._whole = []
+        self.surfaces[self.race._surface.name] = self.race._surface
         self._animate(perf_counter())
         self.attach(next(iter(self.race.labs.values())))
 
@@ -92,9 +106,16 @@ class RaceBoard(Board):
 
     def _clicked(self, pointer: Pointer) -> None:
         if pointer.chart == 0:
-            self.do(lambda lab: self.race.run(start=(pointer.x, pointer.y)), key="start")
+            self.do(lambda lab: self._start_at(pointer.x, pointer.y), key="start")
         else:
             self.do(partial(self.go_to, step=round(pointer.x)), key="step")
+
+    def _start_at(self, x: float, y: float) -> None:
+        """The new start is shown at once, while the race is being run."""
+        (left, right), (bottom, top) = self.race._surface.bounds
+        start = min(max(x, left), right), min(max(y, bottom), top)
+        self.canvas.draw([self.race._path_chart(start, -1), self.race._loss_chart(0)], hint=HINT)
+        self.race.run(start=start)
 
     def go_to(self, lab: Any, step: int) -> None:
         self._stop()
@@ -123,7 +144,7 @@ class RaceBoard(Board):
             self.rate_row.children = [rate.widget for rate in self.rates.values()]
             for rate in old.values():
                 discard(rate.widget)
-        for control in (self.position, self.length, *self.rates.values()):
+        for control in (self.position, self.length, self.surface, *self.rates.values()):
             control.refresh()
         self.canvas.draw(self.race.charts(self.step), hint=HINT)
         self.notices.value = self.message

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 import torch
 
-from labkit.charts import Chart, Image, Line, Plottable, Points, Rule, contours
+from labkit.charts import Chart, Line, Plottable, Points, Rule
 from labkit.data.data import whole_number
 from labkit.engine.formula import spell
 from labkit.engine.losses import Term
@@ -20,6 +20,7 @@ from labkit.playground.showing import Showable
 from labkit.playground.surfaces import Pair, Surface, as_point, as_surface
 from labkit.run.guards import NonFiniteError
 
+COLORS = ("blue", "orange", "green", "pink", "violet", "red", "gold", "sky", "brown", "gray")
 FAR = 1e4  # a path has diverged once it is this many times as far out as the edge of the picture
 
 
@@ -51,8 +52,7 @@ def race(
     >>> race.diverged
     {'wild': 5}
     """
-    start = None if start is None else as_point(start)
-    return Race(as_surface(surface, start, bounds), updaters, start, steps)
+    return Race(as_surface(surface, bounds), updaters, start, steps)
 
 
 class Race(Showable, Plottable):
@@ -74,27 +74,37 @@ class Race(Showable, Plottable):
         self.updaters = dict(surface.updaters)
         self.run(start=start, steps=steps, updaters=updaters)
 
-    def run(self, *, start: Any = None, steps: int | None = None, updaters: Any = None) -> None:
-        """Race again, with these changes.
+    def run(
+        self,
+        *,
+        surface: Any = None,
+        updaters: Any = None,
+        start: Any = None,
+        steps: int | None = None,
+    ) -> None:
+        """Race again, with these changes. Another surface brings its own start and steps.
 
         >>> race = lk.race("saddle", lk.Adam(0.1), steps=5)
         >>> race.run(start=(1, 2))
         >>> race.paths["Adam"][0]
         array([1., 2.])
         """
-        start = self.start if start is None else as_point(start)
-        steps = self.steps if steps is None else whole_number(steps, "steps")
-        updaters = self.updaters if updaters is None else _labelled(updaters)
-        _check_start(self._surface, start)
-        labs = {
-            label: _descend(self._surface, one, start, steps) for label, one in updaters.items()
-        }
+        usual: Any = self if surface is None else as_surface(surface)
+        start = usual.start if start is None else as_point(start)
+        steps = usual.steps if steps is None else whole_number(steps, "steps")
+        surface = (self._surface if surface is None else usual).showing(start)
+        if updaters is None:  # the usual five have other rates on each surface
+            updaters = usual.updaters if self.updaters == self._surface.updaters else self.updaters
+        updaters = _labelled(updaters)
+        _check_start(surface, start)
+        labs = {label: _descend(surface, one, start, steps) for label, one in updaters.items()}
         # Nothing is kept until all have run, so a failure leaves the last race as it was.
-        self.start, self.steps, self.updaters, self.labs = start, steps, updaters, labs
+        self._surface, self.updaters, self.labs = surface, updaters, labs
+        self.start, self.steps = start, steps
         self.paths: dict[str, np.ndarray] = {}
         self.losses: dict[str, np.ndarray] = {}
         self.diverged: dict[str, int] = {}
-        edge = np.abs([*self._surface.bounds, start]).max()
+        edge = np.abs(surface.bounds).max()
         for label, lab in labs.items():
             rows = _record(lab)  # (points, 3): x, y and the loss
             lost = ~np.isfinite(rows).all(axis=1) | (np.abs(rows[:, :2]).max(axis=1) > FAR * edge)
@@ -110,50 +120,8 @@ class Race(Showable, Plottable):
         >>> [chart.title for chart in lk.race("saddle", steps=5).charts()]
         ['Paths on saddle', 'Loss']
         """
-        stop = None if step is None else whole_number(step, "step", 0) + 1
-        surface, marks, heads, curves = self._surface, list(self._landscape), [], []
-        across, up = surface.bounds
-        for color, (label, path) in enumerate(self.paths.items()):
-            (x, y), losses = path[:stop].T, self.losses[label]
-            name = f"{label} (diverged)" if label in self.diverged else label
-            # A dot for each step, except where they would merge into a smear.
-            apart = np.flatnonzero(np.hypot(np.diff(x), np.diff(y)) > (across[1] - across[0]) / 70)
-            names = [f"{label}, step {step}" for step in apart]
-            marks.append(Points(x[apart], y[apart], size=5, color=color, names=names))
-            marks.append(Line(x, y, label=name, color=color))
-            heads.append(Points(x[-1], y[-1], size=10, color=color, names=label))
-            curves.append(Line(losses[:stop], label=name, color=color))
-        marks += [Points(*self.start, size=11, hollow=True, color="ink", names="start"), *heads]
-        shape = (across[1] - across[0]) / (up[1] - up[0])
-        lowest = min(losses.min() for losses in self.losses.values())
-        first, highest = self.losses[next(iter(self.losses))][0], self._highest()
-        log = lowest >= 0 and first > 0
-        if stop is not None and stop <= self.steps:
-            curves.append(Rule(x=stop - 1))
-        return [
-            Chart(
-                f"Paths on {surface.name}",
-                marks,
-                x="x",
-                y="y",
-                x_range=across,
-                y_range=up,
-                equal=0.5 < shape < 2.5,
-                legend=False,
-                width=1.8,
-                height=1.6,
-            ),
-            Chart(
-                "Loss",
-                curves,
-                x="step",
-                log_y=log,
-                x_range=(0, self.steps),
-                y_range=(max(lowest / 2, first * 1e-9), highest * 2) if log else (None, highest),
-                width=1.2,
-                height=1.6,
-            ),
-        ]
+        step = self.steps if step is None else whole_number(step, "step", 0)
+        return [self._path_chart(self.start, step), self._loss_chart(step)]
 
     def show(self) -> Any:
         """The race as a widget, which is also what a notebook displays.
@@ -175,30 +143,51 @@ class Race(Showable, Plottable):
             lines.append(f"  {label:<{width}}  {'diverged' if label in self.diverged else end}")
         return "\n".join(lines)
 
-    def _highest(self) -> float:
-        """The top of the loss axis, which a diverging run must not stretch."""
-        kept = [v[:1] if label in self.diverged else v for label, v in self.losses.items()]
-        every = np.concatenate(kept)
-        return float(every.max() + (np.ptp(every) or abs(every.max()) or 1) / 20)
+    def _path_chart(self, start: Pair, step: int) -> Chart:
+        """Before step 0 there are only the surface and the start."""
+        across, up = self._surface.bounds
+        wide, tall = across[1] - across[0], up[1] - up[0]
+        marks, heads = list(self._surface.marks), []
+        for (label, path), color in zip(self.paths.items() if step >= 0 else (), cycle(COLORS)):
+            x, y = path[: step + 1].T
+            # A dot for each step, except where they would merge into a smear.
+            apart = np.flatnonzero(np.hypot(np.diff(x) / wide, np.diff(y) / tall) > 0.016)
+            names = [f"{label}, step {number}" for number in apart]
+            marks.append(Points(x[apart], y[apart], size=5, color=color, names=names))
+            marks.append(Line(x, y, label=label, color=color))
+            heads.append(Points(x[-1], y[-1], size=10, color=color, names=label))
+        return Chart(
+            f"Paths on {self._surface.name}",
+            [*marks, Points(*start, size=11, hollow=True, color="ink", names="start"), *heads],
+            x="x",
+            y="y",
+            x_range=across,
+            y_range=up,
+            equal=0.5 < wide / tall < 2.5,
+            legend=False,
+            width=1.8,
+            height=1.75,
+        )
 
-    @cached_property
-    def _landscape(self) -> list[Any]:
-        """Shades go by rank, so that a flat valley floor shows as much as a steep wall."""
-        surface = self._surface
-        heights, (x, y) = surface.heights, surface.bounds
-        finite = np.isfinite(heights)
-        ordered = np.sort(heights[finite])
-        if not ordered.size:
-            return []
-        depth = np.where(finite, 1 - np.sqrt(np.searchsorted(ordered, heights) / ordered.size), 0)
-        levels = np.unique(np.quantile(ordered, np.linspace(0.07, 0.97, 14) ** 2))
-        shades = Image(depth, x=x, y=y, scale="density", smooth=True, opacity=0.2)
-        # Drawn unseen on top of the shades, so that the read-out gives the loss itself.
-        losses = Image(np.where(finite, heights, np.nan), x=x, y=y, opacity=0, name="loss")
-        marks = [shades, losses, contours(losses, levels=list(levels), opacity=0.18)]
-        if surface.minima:
-            marks.append(Points(*zip(*surface.minima), size=6, color="ink", names="minimum"))
-        return marks
+    def _loss_chart(self, step: int) -> Chart:
+        marks: list[Any] = [Rule(x=step)] if step < self.steps else []
+        counted = []  # a diverging run must not stretch the axis
+        for (label, losses), color in zip(self.losses.items(), cycle(COLORS)):
+            name = f"{label} (diverged)" if label in self.diverged else label
+            marks.append(Line(losses[: step + 1], label=name, color=color))
+            counted += list(losses[:1] if label in self.diverged else losses)
+        low, high, first = min(counted), max(counted), counted[0]
+        log, air = low >= 0 and first > 0, (high - low or 1) / 20
+        return Chart(
+            "Loss",
+            marks,
+            x="step",
+            log_y=log,
+            x_range=(0, self.steps),
+            y_range=(max(low / 2, first * 1e-9), 2 * high) if log else (low - air, high + air),
+            width=1.2,
+            height=1.75,
+        )
 
 
 def _descend(surface: Surface, updater: Updater, start: Pair, steps: int) -> Lab:

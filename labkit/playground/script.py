@@ -128,7 +128,7 @@ def _code(value: Any, definitions: dict[str, str]) -> str:
     if value is None or isinstance(value, str | Real):
         return literal(value)
     if isinstance(value, Mapping):
-        pairs = (f"{literal(key)}: {_code(part, definitions)}" for key, part in value.items())
+        pairs = (f"{key!r}: {_code(part, definitions)}" for key, part in value.items())
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list | tuple):
         parts = ", ".join(_code(part, definitions) for part in value)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.charts import Image, Points, contours
 from labkit.engine.updater import Updater
 from labkit.engine.updaters import SGD, Adagrad, Adam, RMSprop
 
@@ -81,6 +82,29 @@ class Surface:
                 heights = torch.stack([self.height(point) for point in points])
         return heights.reshape(GRID, GRID).double().numpy()
 
+    @cached_property
+    def marks(self) -> list[Any]:
+        """The landscape. Shades go by rank, so that a flat floor shows as much as a steep wall."""
+        heights, (x, y) = self.heights, self.bounds
+        finite = np.isfinite(heights)
+        ordered = np.sort(heights[finite])
+        if not ordered.size:
+            return []
+        depth = np.where(finite, 1 - np.sqrt(np.searchsorted(ordered, heights) / ordered.size), 0)
+        levels = np.unique(np.quantile(ordered, np.linspace(0.07, 0.97, 14) ** 2))
+        shades = Image(depth, x=x, y=y, scale="density", limits=(0, 1.4), smooth=True, opacity=0.3)
+        # Drawn unseen on top of the shades, so that the read-out gives the loss itself.
+        losses = Image(np.where(finite, heights, np.nan), x=x, y=y, opacity=0, name="loss")
+        marks = [shades, losses, contours(losses, levels=list(levels), opacity=0.18)]
+        if self.minima:
+            marks.append(Points(*zip(*self.minima), size=6, color="ink", names="minimum"))
+        return marks
+
+    def showing(self, point: Pair) -> "Surface":
+        """The surface, with bounds that hold this point."""
+        across, up = map(_widened, self.bounds, point)
+        return self if (across, up) == self.bounds else replace(self, bounds=(across, up))
+
 
 SURFACES = {
     surface.name: surface
@@ -122,9 +146,10 @@ SURFACES = {
 }
 
 
-def as_surface(given: Any, start: Pair | None, bounds: Any) -> Surface:
-    """A name or a function as a surface. Unless `bounds` are given, `start` is in view."""
-    if isinstance(given, str) and given.lower() in SURFACES:
+def as_surface(given: Any, bounds: Any = None) -> Surface:
+    if isinstance(given, Surface):
+        surface = given
+    elif isinstance(given, str) and given.lower() in SURFACES:
         surface = SURFACES[given.lower()]
     elif callable(given):
         name = getattr(given, "__name__", "").replace("<lambda>", "") or "surface"
@@ -140,9 +165,7 @@ def as_surface(given: Any, start: Pair | None, bounds: Any) -> Surface:
         if not (left < x < right and bottom < y < top):
             x, y = 0.8 * left + 0.2 * right, 0.2 * bottom + 0.8 * top
         return replace(surface, bounds=bounds, start=(x, y))
-    if start is None:
-        return surface
-    return replace(surface, bounds=tuple(map(_widened, surface.bounds, start)))  # type: ignore[arg-type]
+    return surface
 
 
 def as_point(given: Any) -> Pair:
@@ -171,7 +194,7 @@ def _numbers(given: Any) -> np.ndarray:
 
 def _widened(ends: Pair, inside: float) -> Pair:
     low, high = ends
-    if low < inside < high:
+    if low <= inside <= high:
         return ends
     air = (max(high, inside) - min(low, inside)) / 8
     return min(low, inside - air), max(high, inside + air)

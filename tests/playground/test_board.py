@@ -1,0 +1,128 @@
+"""The playground's widgets, driven from Python. tests/browser clicks them for real."""
+
+import asyncio
+import gc
+import weakref
+
+import pytest
+import torch
+
+import labkit as lk
+from labkit.widgets.canvas import Pointer
+
+
+def click(board, name):
+    board.network.on_click(Pointer("click", 0, False, 0, 0, 0, 0, name))
+
+
+def test_controls_build_the_network_and_follow_the_code():
+    playground = lk.playground()
+    board = playground.show()
+    board.shapes.buttons["moons"].click()
+    board.layers.counter.more.click()
+    board.layers.units[0].fewer.click()
+    board.controls["activation"].widget.value = "relu"
+    click(board, "x₁")
+    click(board, "sin x₂")
+    expected = lk.playground(
+        "moons", layers=[3, 2, 2], activation="relu", features=["x2", "sin(x2)"]
+    )
+    assert playground.code == expected.code
+    assert board.controls["preset"].widget.value == "custom"
+    playground.set(preset="spiral")
+    assert board.lab is playground.lab
+    assert board.controls["preset"].widget.value == "spiral"
+    assert board.settings.controls["updater"].widget.value == "Adam"
+
+
+def test_the_last_feature_cannot_be_switched_off():
+    board = lk.playground(features="x1").show()
+    click(board, "x₁")
+    assert "at least one feature" in board.message
+
+
+def test_reset_and_new_data_each_change_one_thing():
+    playground = lk.playground()
+    board, first = playground.show(), playground.lab
+    board.reset.click()
+    second = playground.lab
+    board.new_data.click()
+    x = [lab.data.x.tolist() for lab in (first, second, playground.lab)]
+    weights = [lab.model.output.weight.tolist() for lab in (first, second, playground.lab)]
+    assert x[0] == x[1] != x[2] and weights[0] != weights[1] == weights[2]
+
+
+@pytest.mark.parametrize("stage", [None, "feed", "forward", "backward"])
+def test_an_edited_weight_is_recorded_and_survives_a_rewind(stage):
+    playground = lk.playground()
+    board, lab = playground.show(), playground.lab
+    lab.fit(steps=3, progress=False)
+    if stage:
+        lab.advance(stage)
+    click(board, "layer 1, unit 3 → layer 2, unit 1")
+    board.editor.numbers[1].widget.value = 7.5
+    click(board, "output")
+    board.editor.numbers[0].widget.value = -2
+    assert (lab.model.hidden2.weight[0, 2], lab.model.output.bias[0]) == (7.5, -2)
+    assert {edit.iteration for edit in lab.history.edits} == {3} and board.message == ""
+    lab.fit(steps=3, progress=False)
+    end, weights = lab.iteration, lab.model.hidden2.weight.clone()
+    lab.rewind(1)
+    assert lab.model.hidden2.weight[0, 2] < 1
+    lab.rewind(end)
+    assert torch.equal(lab.model.hidden2.weight, weights) and weights[0, 2] > 7
+
+
+def test_a_weight_that_float32_cannot_hold_is_refused():
+    board = lk.playground().show()
+    click(board, "output")
+    board.editor.numbers[1].widget.value = 1e300
+    assert "finite" in board.message and abs(board.lab.model.output.bias) < 1
+
+
+def test_choosing_the_other_axis_swaps_the_columns():
+    playground = lk.playground((torch.rand(9, 3), torch.rand(9)))
+    board = playground.show()
+    board.controls["x2"].widget.value = "x3"
+    board.controls["x1"].widget.value = "x3"
+    assert playground.lab.data.features == ["x3", "x1"]
+
+
+def test_a_diverged_run_is_still_drawn():
+    playground = lk.playground("plane", activation="linear", lr=10)
+    board = playground.show()
+    with pytest.raises(lk.NonFiniteError):
+        playground.lab.fit(epochs=1, progress=False)
+    assert [len(view.charts) for view in (board.network, board.plane, board.curves)] == [1, 1, 1]
+    assert playground._repr_png_()[0].startswith(b"\x89PNG")
+
+
+def test_a_teacher_hides_parts():
+    playground = lk.playground()
+    board = playground.show(hide=["noise", "stages", "updater"])
+    assert "lk-hidden" in board.controls["noise"].widget._dom_classes
+    assert "Next stage" not in board.transport.buttons and "updater" not in board.settings.controls
+    with pytest.raises(ValueError, match="Did you mean 'noise'"):
+        playground.show(hide="nois")
+
+
+def test_play_moves_to_a_new_network_and_closing_leaves_nothing(widgets):
+    async def session():
+        before = set(widgets)
+        playground = lk.playground()
+        board = playground.show(hide=["layers", "code"])
+        playground.lab.play()
+        labs = [weakref.ref(playground.lab)]
+        playground.set(layers=[3])
+        labs.append(weakref.ref(playground.lab))
+        assert playground.lab.playing and not (labs[0]() and labs[0]().playing)
+        while playground.lab.iteration == 0:
+            await asyncio.sleep(0.01)
+        board.close()
+        del playground, board
+        await asyncio.sleep(0.05)
+        gc.collect()
+        assert set(widgets) == before
+        assert [lab() for lab in labs] == [None, None] and len(asyncio.all_tasks()) == 1
+
+    asyncio.run(session())
