@@ -38,14 +38,16 @@ class Lab(Run):
     | `reduction` | "weighted_mean", "mean", "nonzero_mean" or "sum" |
     | `metrics`, `weighted_metrics` | names, functions, or objects like those of torchmetrics |
     | `updater` | an updater, or a dict of them by pattern, where the first match wins |
-    | `regularization`, `clip`, `average` | `L1`, `L2`, `WeightDecay`; `Clip`, `Normalize`; `Average` |
+    | `regularization` | `L1`, `L2` or `WeightDecay`, or a list of them |
+    | `clip`, `average` | `Clip` or `Normalize`; `Average` |
     | `train_only` | patterns, or a function of `(iteration, epoch)` that returns them |
     | `check_every` | steps between finite checks: 1 on a CPU, 50 elsewhere, 0 for never |
     | `micro_batch` | the most rows to run through the model at once |
     | `precision`, `device` | "bf16" or "fp16"; "auto" or a device, to which the model is moved |
     | `seed`, `snapshot_bytes` | the lab's own random stream; the memory for rewinding |
 
-    With several outputs, each of the first five takes one value for all, or a dict by name.
+    With several outputs, the losses, weights and metrics take one value for all, or a dict by name.
+    In the examples of the methods, `lab` is a small regression with four steps to an epoch.
 
     >>> model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
     >>> lab = lk.Lab(model, lk.datasets.digits(), loss="crossentropy", metrics=["accuracy"],
@@ -82,8 +84,8 @@ class Lab(Run):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(
-                f"The model must be a torch.nn.Module, not a {type(model).__name__}. For a function "
-                "and bare tensors, use lk.Model(fn, W=W, b=b)."
+                f"The model must be a torch.nn.Module, not a {type(model).__name__}. For a "
+                "function and bare tensors, use lk.Model(fn, W=W, b=b)."
             )
         data = as_data(data)
         self._built_with = Settings.of(
@@ -172,8 +174,7 @@ class Lab(Run):
         """A panel as a matplotlib figure.
 
         >>> lab.fit(epochs=2, progress=False)
-        >>> type(lab.plot("loss")).__mro__[-4].__name__
-        'FigureBase'
+        >>> lab.plot("loss").savefig("loss.png")
         """
         from labkit.panels import plot
 

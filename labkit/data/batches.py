@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
 def place(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
     if isinstance(tree, torch.nn.utils.rnn.PackedSequence):  # its sizes must stay on the CPU
-        return tree.to(device)._replace(data=place(tree.data, device, dtype))
+        return tree.to(device=device)._replace(data=place(tree.data, device, dtype))
     return map_tree(lambda t: t.to(device, dtype if t.is_floating_point() else t.dtype), tree)
 
 
@@ -118,6 +118,8 @@ def _loose(value: Any, name: str) -> Any:
         return {key: _loose(part, f"{name}[{key!r}]") for key, part in value.items()}
     if type(value) in (tuple, list) and any(isinstance(v, (Tensor, np.ndarray)) for v in value):
         return tuple(_loose(part, name) for part in value)  # collating turns tuples into lists
+    if type(value) is tuple and value and all(isinstance(part, str) for part in value):
+        return list(value)  # collated texts are one input, not one each
     if isinstance(value, (Tensor, np.ndarray)) or hasattr(value, "to_numpy"):
         return as_tensors(value, name)
     if isinstance(value, list) and value and isinstance(value[0], (int, float, list)):

@@ -269,8 +269,11 @@ class Data:
     def _encode(self, x: Any) -> Any:
         return x
 
-    def _decode(self, outputs: Any, x: Any) -> Any:
+    def _decode(self, outputs: Any, x: Any, losses: Mapping[str, tuple[str, str]]) -> Any:
         return outputs
+
+    def _check_losses(self, losses: Mapping[str, tuple[str, str]]) -> None:
+        pass
 
     def _for_evaluation(self, data: Any) -> Any:
         return data

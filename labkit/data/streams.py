@@ -129,10 +129,11 @@ class Streams:
             self._swap()
 
     def _swap(self) -> None:
-        state, bits = self._read(), np.random.get_bit_generator()
+        numpy_random: Any = np.random  # its types leave out these two documented functions
+        state, bits = self._read(), numpy_random.get_bit_generator()
         if self.active:
             self._note(state)
-        np.random.set_bit_generator(self._bits)
+        numpy_random.set_bit_generator(self._bits)
         self._write(self._resting)
         self._resting, self._bits, self.active = state, bits, not self.active
 

@@ -115,7 +115,7 @@ NAMED = {
     )
 }
 
-_MODULES: dict[type, tuple[str, str]] = {
+_MODULES: dict[type[nn.Module], tuple[str, str]] = {
     nn.CrossEntropyLoss: ("classes", "logits"),
     nn.NLLLoss: ("classes", "log-probabilities"),
     nn.BCEWithLogitsLoss: ("binary", "logits"),

@@ -40,7 +40,7 @@ class Metric:
         self.whole_set = isinstance(given, WholeSetMetric)
         self.device = objective.device
         if self.has_state:
-            self.keyword = weight_keyword(given) if weighted else None
+            self.keyword = weight_keyword(given) if weighted else ""
             self._scratch = self.fresh()
         elif isinstance(given, str):
             self.measure, self.finish = resolve_name(given)

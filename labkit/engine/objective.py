@@ -168,6 +168,12 @@ class Objective:
                     known = [*step.outputs, *self.terms]
                     raise unknown("output (for a mask or sample weight) called", name, known)
 
+    def kinds(self) -> dict[str, tuple[str, str]]:
+        """The kind of each loss and the scores that it takes, by output name where one is given."""
+        given = self.by_output(tuple(self.given) if isinstance(self.given, list) else self.given)
+        losses = {name: self._resolve(loss) for name, loss in given.items()}
+        return {name: (v.kind, v.scores) for name, v in losses.items() if isinstance(v, Loss)}
+
     def heads(self, step: Step) -> list[Head]:
         names = tuple(step.outputs)
         if names not in self._heads:

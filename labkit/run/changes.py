@@ -35,7 +35,7 @@ DIFFERENTIATED = ("outputs", "losses", "output_losses", "loss")
 
 @dataclass(frozen=True)
 class Change:
-    """New `values` for some of a field's `keys`. `edited` marks the elements that became constants."""
+    """New `values` for some of a field's `keys`. `edited` marks what became constant."""
 
     stage: str
     field: str

@@ -167,7 +167,7 @@ def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
     checksum = zlib.crc32(text.encode())
     for key, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
-        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy(), checksum)
+        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
     return f"{checksum:08x}"
 
 

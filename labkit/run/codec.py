@@ -104,8 +104,8 @@ class Encoder:
             )
         if STAGES.get(name_of(value)) is value:
             return {"stage": name_of(value)}
-        if isinstance(value, type) and getattr(torch.optim, value.__name__, None) is value:
-            return {"optimizer": value.__name__}
+        if isinstance(value, type) and getattr(torch.optim, name_of(value), None) is value:
+            return {"optimizer": name_of(value)}
         if _is_torch_loss(value):
             options = {key: part for key, part in vars(value).items() if not key.startswith("_")}
             return {
@@ -141,7 +141,8 @@ class Decoder:
 
     def settings(self, encoded: dict[str, Any]) -> Settings:
         fields = {name: self.decode(value) for name, value in encoded.items()}
-        return Settings(**fields | {"stages": tuple(fields["stages"].items())})
+        fields["stages"] = tuple(fields["stages"].items())
+        return Settings(**fields)
 
     def decode(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -157,9 +158,9 @@ class Decoder:
             case "complex":
                 return torch.view_as_complex(self.tensors[content])
             case "sparse":
-                layout, shape, *parts = self.decode(content)
-                entries = torch.sparse_coo_tensor(*parts, shape, check_invariants=True).coalesce()
-                return entries.to_sparse(layout=getattr(torch, layout))
+                layout, shape, indices, values = self.decode(content)
+                entries = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+                return entries.coalesce().to_sparse(layout=getattr(torch, layout))
             case "array":
                 return self.tensors[content].numpy()
             case "dict":
@@ -200,8 +201,9 @@ class Decoder:
             if matches:
                 return matches[0][3]
         raise MissingCode(
-            f"The checkpoint uses {name!r} in {place}, and this lab has no such function or object. "
-            "A file holds no code: give it to this lab first, through lk.Lab, lab.set or lab.stages."
+            f"The checkpoint uses {name!r} in {place}, and this lab has no such function or "
+            "object. A file holds no code: give it to this lab first, through lk.Lab, lab.set or "
+            "lab.stages."
         )
 
 

@@ -24,7 +24,7 @@ SOURCES = {
 
 
 def overview(step: Any) -> Table:
-    rows = []
+    rows: list[list[Any]] = []
     for field in step.filled:
         if summary := _summary(field, getattr(step, field)):
             stage = FILLED_BY[field]
@@ -72,7 +72,7 @@ def follow_sample(step: Any, row: int) -> Table:
         raise IndexError(
             f"This batch has the rows 0 to {step._rows - 1}, so there is no row {row}."
         )
-    rows = []
+    rows: list[list[Any]] = []
     for name, share in step._shares.items():
         losses = step.losses[name].cpu().double()
         factors = (step.sample_weights.get(name), share.class_weights, share.mask)

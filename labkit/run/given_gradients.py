@@ -38,7 +38,8 @@ def stand_ins(engine: Engine, flat: Any) -> dict[str, Tensor]:
     """Views of the user's flat parameters, which the step then updates in place."""
     if not isinstance(flat, Tensor) and not hasattr(flat, "flags"):
         raise TypeError(
-            f"parameters is updated in place, so it must be a tensor or an array, not a {type(flat).__name__}."
+            "parameters is updated in place, so it must be a tensor or an array, not a "
+            f"{type(flat).__name__}."
         )
     views = by_name(engine, flat, "parameters")
     for name, view in views.items():

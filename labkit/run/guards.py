@@ -116,7 +116,7 @@ def _suspects(step: Step) -> Iterator[tuple[str, str, Tensor]]:
                 if not tensor.isfinite().all():
                     plain = FILLED_BY.get(field) not in ("feed", "loss", "weight")
                     name = key if plain and field != "outputs" else f"{field}[{key!r}]"
-                    found.append((field, field if key is None else name, tensor))
+                    found.append((field, field if key is None else str(name), tensor))
         return found
 
     fields = {**fields, "parameters": fields.get("_parameters_before", step.parameters)}

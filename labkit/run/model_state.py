@@ -61,6 +61,7 @@ class ModelParts:
     def put(self, values: Mapping[str, Tensor | None]) -> None:
         """Write values into the tensors' own storage, where dtype and shape allow."""
         for name, value in values.items():
+            owner: dict[str, Any]
             owner, key = self.slots.get(name) or (self.parameters, name)
             tensor = _held(owner, key)
             if tensor is not None and value is not None and _can_hold(tensor, value):
@@ -138,7 +139,9 @@ def digest(tensor: Tensor | None) -> int:
     if not octets.is_cpu:  # sums by row and by column are small enough to fetch, and see a swap
         grid = nn.functional.pad(octets, (0, -len(octets) % 4096)).view(torch.int32).view(-1, 1024)
         octets = torch.cat([grid.sum(0), grid.sum(1)]).cpu()
-    return zlib.crc32(octets.numpy(), zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode()))
+    return zlib.crc32(
+        octets.numpy().data, zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    )
 
 
 def copy_model(model: nn.Module, memo: dict[int, Any]) -> nn.Module:

@@ -34,7 +34,8 @@ class Split:
         names = list(stages)
         inner = names[names.index("forward") : names.index("backward") + 1]
         self.group = {name: stages[name] for name in inner}
-        self.stages = {**stages, **{name: functools.partial(self._stage, name) for name in inner}}
+        self.stages = dict(stages)
+        self.stages.update({name: functools.partial(self._stage, name) for name in inner})
         # A stage of the user's may set masks, and then only running it tells the divisors.
         self.unforeseeable = bool(set(inner[: inner.index("weight")]) & trainer.custom)
 

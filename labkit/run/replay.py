@@ -87,7 +87,10 @@ class Replay:
             if snapshot is None:
                 reach = self.history.reach
                 if timeline.starts(iteration, applied):
-                    reach = "A frozen parameter that was too large to keep has been changed since. Raise snapshot_bytes."
+                    reach = (
+                        "A frozen parameter that was too large to keep has been changed since. "
+                        "Raise snapshot_bytes."
+                    )
                 raise ReplayError(f"Step {iteration} cannot be reached. {reach}")
             trainer.restore(snapshot.state)
             timeline.applied = snapshot.applied

@@ -87,7 +87,7 @@ class Run(Stepping):
         data = self.data
         with self._reading():
             outputs = evaluation.predict(self._trainer, data._encode(x) if data else x, averaged)
-        return data._decode(outputs, x) if data else outputs
+        return data._decode(outputs, x, self._engine.objective.kinds()) if data else outputs
 
     def averaged_model(self) -> nn.Module:
         """A copy of the model with the averaged parameters; without `Average`, with its own.

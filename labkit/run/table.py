@@ -7,6 +7,7 @@ from html import escape
 from typing import Any
 
 MOST_ROWS = 40
+CELL = "text-align:left;padding:2px 14px 2px 4px;font-variant-numeric:tabular-nums"
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,18 +32,15 @@ class Table:
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: list[str]) -> str:
-            style = "text-align:left;padding:2px 14px 2px 4px;font-variant-numeric:tabular-nums"
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="{style}">{escape(c)}</{tag}>' for c in cells)
-                + "</tr>"
-            )
+            inner = "".join(f'<{tag} style="{CELL}">{escape(cell)}</{tag}>' for cell in cells)
+            return f"<tr>{inner}</tr>"
 
-        body = "".join(line("td", row) for row in self._cells())
-        table = f'<table style="margin:4px 0"><thead>{line("th", self.columns)}</thead><tbody>{body}</tbody></table>'
-        note = f'<div style="white-space:pre-wrap;opacity:.8">{escape(self.note)}</div>'
-        heading = f"<b>{escape(self.title)}</b>"
-        return f'<div class="tex2jax_ignore mathjax_ignore">{heading}{note}{table * bool(self.rows)}</div>'
+        html = f"<b>{escape(self.title)}</b>"
+        html += f'<div style="white-space:pre-wrap;opacity:.8">{escape(self.note)}</div>'
+        if self.rows:
+            head, body = line("th", self.columns), "".join(line("td", r) for r in self._cells())
+            html += f'<table style="margin:0"><thead>{head}</thead><tbody>{body}</tbody></table>'
+        return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
 
     def _cells(self) -> list[list[str]]:
         rows = [[text(cell) for cell in row] for row in self.rows]

@@ -78,7 +78,7 @@ class Timeline:
         return count - bool(inside)
 
     def callbacks_ahead(self) -> list[Any]:
-        """After a rewind, those that had edited the run right here."""
+        """After a rewind, those that had called `set` right here."""
         stop = self.edits_before(self.trainer.iteration + 1) - self.first
         edits = self.edits[max(0, self.applied - self.first) : stop]
         return [handle for edit in edits for handle in edit._made_by]
@@ -93,7 +93,8 @@ class Timeline:
     ) -> None:
         self.snapshots, self.edits, self.first, self.applied = snapshots, edits, first, applied
         self._users, self.bytes, self.last_size = Counter(), 0, 0
-        for item in (*snapshots, *edits):
+        items: list[Snapshot | Edit] = [*snapshots, *edits]
+        for item in items:
             self._count(item, 1)
         self.next_due = max((snapshot.iteration for snapshot in snapshots), default=0) + STRIDE
         self.trim()
@@ -173,7 +174,7 @@ class Timeline:
 
     def starts(self, iteration: int, applied: int) -> list[Snapshot]:
         """The snapshots from which replay reaches this point, the nearest first."""
-        found = []
+        found: list[Snapshot] = []
         for snapshot in reversed(self.snapshots):
             if (
                 snapshot.iteration == iteration == 0
@@ -248,7 +249,7 @@ class Timeline:
         return spans
 
     def _least_useful(self) -> Snapshot:
-        """The one that leaves the smallest gap; or, if most are needed, the oldest but the first."""
+        """The one that leaves the smallest gap; if most are needed, the oldest but the first."""
         snapshots = self.snapshots
         spare = [i for i in range(1, len(snapshots) - 1) if not snapshots[i].needed]
         if spare and 4 * len(spare) >= len(snapshots) - 2:

@@ -82,6 +82,8 @@ class Trainer:
         engine = Engine(self.model, dataclasses.replace(settings, class_weight=class_weight), old)
         engine.objective.training_batches = lambda: preflight.all_targets(self.data, self.cursor)
         self.check(settings, engine)
+        if self.data is not None:
+            self.data._check_losses(engine.objective.kinds())
 
         if old is not None and (settings.seed, engine.device) != (self.settings.seed, old.device):
             self._renew_streams(settings.seed, engine.device)
