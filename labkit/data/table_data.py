@@ -17,7 +17,7 @@ from labkit.data.cells import text_column
 from labkit.data.columns import Category, check_text, is_text
 from labkit.data.data import Data, whole_number
 from labkit.data.splits import stratified_split
-from labkit.data.table_encoding import Encoding, describe, learn_inputs, learn_target
+from labkit.data.table_encoding import Encoding, Losses, describe, learn_inputs, learn_target
 from labkit.data.table_sources import Source, listed, open_source
 
 SHOWN_COLUMNS = 60
@@ -66,10 +66,13 @@ class TableData(Data):
         frame = self._encoding.select(source, with_targets=False)
         return super()._encode(self._encoding.x(frame, source.place))
 
-    def _decode(self, outputs: Any, x: Any) -> Any:
+    def _check_losses(self, losses: Losses) -> None:
+        self._encoding.check_losses(losses)
+
+    def _decode(self, outputs: Any, x: Any, losses: Losses) -> Any:
         if not _is_table(x):
             return outputs
-        answers = self._encoding.answers(outputs)
+        answers = self._encoding.answers(outputs, losses)
         if len(answers) == 1:
             return next(iter(answers.values()))
         return pd.DataFrame(answers, index=x.index if isinstance(x, pd.DataFrame) else None)

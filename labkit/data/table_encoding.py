@@ -19,6 +19,8 @@ from labkit.data.table_sources import Source, listed
 MAX_VALUES = 1_000_000_000  # rows x features: 4 GB
 FORMAT = 1
 
+Losses = Mapping[str, tuple[str, str]]  # by output: the loss's kind, and the scores that it takes
+
 
 @dataclass
 class Encoding:
@@ -82,15 +84,35 @@ class Encoding:
         }
         return y if len(y) > 1 else y[self.targets[0].name]
 
-    def answers(self, outputs: Any) -> dict[str, np.ndarray]:
+    def check_losses(self, losses: Losses) -> None:
+        for target, (kind, _) in zip(self.targets, self._losses(losses)):
+            if isinstance(target, Number) and kind in ("classes", "binary", "signs"):
+                # Columns of 0 and 1 suit a binary loss; several may also be one-hot classes.
+                if not target.zero_or_one or (kind == "classes" and len(self.targets) == 1):
+                    raise ValueError(
+                        f"The loss takes class labels, but the target {target.name!r} was read as "
+                        f"a quantity. Give from_table categorical=[{target.name!r}], or use a loss "
+                        "such as 'mse'."
+                    )
+
+    def _losses(self, losses: Losses) -> list[tuple[str, str]]:
+        """That of each target: by its name, by its position, or the one for all."""
+        common = next(iter(losses.values())) if len(losses) == 1 else ("any", "logits")
+        if isinstance(self.classes, dict) and "output" not in losses:
+            common = ("any", "logits")  # it has a name, and so belongs to that target alone
+        return [
+            losses.get(target.name) or losses.get(f"output_{position}") or common
+            for position, target in enumerate(self.targets)
+        ]
+
+    def answers(self, outputs: Any, losses: Losses) -> dict[str, np.ndarray]:
         """Each target's labels or values, from what the model returned."""
         names = [target.name for target in self.targets]
         if isinstance(outputs, Mapping) and all(name in outputs for name in names):
             parts = [outputs[name] for name in names]
         elif isinstance(outputs, Mapping | tuple | list) and len(outputs) == 1:
-            return self.answers(
-                [*(outputs.values() if isinstance(outputs, Mapping) else outputs)][0]
-            )
+            [only] = outputs.values() if isinstance(outputs, Mapping) else outputs
+            return self.answers(only, losses)
         elif isinstance(outputs, tuple | list) and len(outputs) == len(names):
             parts = list(outputs)
         elif isinstance(outputs, torch.Tensor) and len(names) == 1:
@@ -102,7 +124,10 @@ class Encoding:
                 f"The model's outputs cannot be matched with the targets {listed(names)}: return "
                 "a dict with these names. For the bare outputs, give predict a tensor."
             )
-        return {target.name: _answer(target, part) for target, part in zip(self.targets, parts)}
+        return {
+            target.name: _answer(target, part, *loss)
+            for target, part, loss in zip(self.targets, parts, self._losses(losses))
+        }
 
     def state(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}
@@ -155,16 +180,19 @@ def _labels(target: Category, column: pd.Series, place: Place) -> np.ndarray:
     return codes
 
 
-def _answer(target: Column, output: torch.Tensor) -> np.ndarray:
+def _answer(target: Column, output: torch.Tensor, kind: str, scores: str) -> np.ndarray:
     values = output.detach().cpu().double().numpy()
     values = values[:, None] if values.ndim == 1 else values
+    if isinstance(target, Number) and kind in ("binary", "signs"):
+        target = Category(target.name, [0, 1])
     if isinstance(target, Number) and values.shape[1:] == (1,):
         return target.restore(values[:, 0])
     if isinstance(target, Category):
         if np.isnan(values).any():
             raise ValueError("The model's outputs are NaN, so they choose no label. Rewind it.")
         if len(target.values) == 2 and values.shape[1:] == (1,):
-            return target.restore((values[:, 0] > 0).astype(np.int64))  # one logit
+            even = 0.5 if kind == "values" or scores == "probabilities" else 0.0  # else a logit
+            return target.restore((values[:, 0] > even).astype(np.int64))
         if values.shape[1:] == (len(target.values),):
             return target.restore(values.argmax(axis=1))
     raise ValueError(

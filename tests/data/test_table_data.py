@@ -190,6 +190,31 @@ def test_a_target_of_zeros_and_ones_is_left_for_a_binary_loss():
     assert from_table(frame, "kind").y.unique().tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("loss", [nn.BCELoss(), "mse"])
+def test_a_probability_is_cut_at_one_half(loss):
+    data = from_table(pets()[["size", "kind"]], "kind")
+    model = nn.Sequential(nn.Linear(1, 1), nn.Sigmoid())
+    lab = lk.Lab(model, data, loss=loss, updater=lk.Adam(0.1))
+    lab.fit(epochs=10, progress=False)
+    assert lab.predict({"size": [10, 90]}).tolist() == ["cat", "dog"]
+
+
+def test_zeros_and_ones_under_a_binary_loss_are_answered_as_such():
+    frame = pets()[["size"]].assign(big=lambda table: (table["size"] > 55).astype(int))
+    lab = trained(from_table(frame, "big"), 1, "binary_crossentropy")
+    assert lab.predict({"size": [10, 90]}).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "labels, loss",
+    [([0, 1], "crossentropy"), ([3, 5], "crossentropy"), ([-1, 1], "hinge")],
+)
+def test_a_quantity_under_a_loss_for_classes_names_the_mend(labels, loss):
+    data = from_table(pd.DataFrame({"x": range(10), "grade": labels * 5}), "grade")
+    with pytest.raises(ValueError, match=r"categorical=\['grade'\]"):
+        trained(data, 2, loss)
+
+
 def test_another_table_is_evaluated_with_the_training_scale():
     other = pets(seed=1).assign(size=lambda table: table["size"] + 30)
     lab = trained(from_table(pets(), "price", validation=other), 1, "mse")
