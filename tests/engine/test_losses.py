@@ -136,6 +136,29 @@ def test_log_probabilities_as_targets_are_refused(loss):
         echo_lab(tensor([[1, 2]]), tensor([[-0.5, 0]]), loss=loss).step()
 
 
+@pytest.mark.parametrize(
+    "outputs, targets, wrong, right",
+    [
+        (
+            tensor([1, 2, 3]),
+            tensor([[1], [2], [3]]),
+            lambda a, b: (a - b).square().mean(-1),
+            lambda a, b: (a - b.squeeze()).square(),
+        ),
+        (
+            tensor([[1] * 3, [2] * 3, [3] * 3]),
+            tensor([1, 2, 3]),
+            lambda a, b: (a - b).square(),
+            lambda a, b: (a - b[:, None]).square(),
+        ),
+    ],
+)
+def test_a_broadcast_that_leaves_no_trace_in_the_shape_is_found(outputs, targets, wrong, right):
+    with refused(tuple(outputs.shape), tuple(targets.shape)):
+        echo_lab(outputs, targets, loss=wrong).step()
+    assert echo_lab(outputs, targets, loss=right).step().loss == 0
+
+
 def test_outputs_targets_and_losses_pair_by_name():
     lab = echo_lab(
         {"z": tensor([1]), "a": tensor([10])},

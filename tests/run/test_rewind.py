@@ -136,6 +136,17 @@ def test_training_on_from_before_an_edit_uses_the_settings_of_then(edit):
     assert not lab.history.edits
 
 
+@pytest.mark.parametrize("iteration", [2, 3, 6])
+def test_training_on_from_where_a_callback_called_set_calls_it_again(iteration):
+    straight, lab, counted = noisy_lab(), noisy_lab(), []
+    for each in (straight, lab):
+        each.every(lambda lab: lab.set(lr=lab.lr / 2), epochs=1)
+    fitted(lab, 8).rewind(iteration)
+    lab.every(lambda lab: counted.append(lab.iteration), epochs=1)
+    assert_same_run(fitted(lab, 8 - iteration), fitted(straight, 8))
+    assert iteration not in counted
+
+
 def test_the_old_future_stays_visible_but_cannot_be_reached():
     lab = fitted(noisy_lab(), 8)
     old = lab.history.values("loss").copy()
