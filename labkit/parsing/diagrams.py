@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -13,6 +14,12 @@ from labkit.parsing.scores import arcs
 
 Arcs = Mapping[int, tuple[int, str]]  # dependent: (head, label)
 ROW_CHARACTERS = 130  # of text at size 11, across a chart of full width
+COLUMNS: list[tuple[float, Literal["left", "right"], str]] = [  # of the table of transitions
+    (0.32, "right", "blue"),
+    (0.34, "left", "ink"),
+    (0.64, "left", "ink"),
+    (0.81, "left", "orange"),
+]
 
 
 def tree_chart(sentence: Sentence, gold: Sentence | None = None, *, title: str = "") -> Chart:
@@ -37,7 +44,7 @@ def tree_chart(sentence: Sentence, gold: Sentence | None = None, *, title: str =
     return _sentence_chart(title, sentence, found, colors, below=truth, note=note)
 
 
-def replay(system: ArcStandard, length: int, actions: Sequence[int]) -> list[np.void]:
+def _replay(system: ArcStandard, length: int, actions: Sequence[int]) -> list[np.void]:
     """The first state, and the state after each action."""
     states = [system.start([length])]
     for action in actions:
@@ -49,9 +56,9 @@ def state_chart(
     system: ArcStandard, sentence: Sentence, actions: Sequence[int], step: int
 ) -> Chart:
     """The stack, the buffer and the arcs after `step` of the actions."""
-    before, state = [None, *replay(system, len(sentence), actions[:step])][-2:]
-    built = _built(system, state)
-    old = {} if before is None else _built(system, before)
+    states = _replay(system, len(sentence), actions)
+    state = states[step]
+    built, old = _built(system, state), _built(system, states[max(step - 1, 0)])
     stack, buffer = _stack(state), range(state["next"], len(sentence) + 1)
     colors = dict.fromkeys(stack, "blue") | dict.fromkeys(buffer, "ink")
     last = f"after {system.names[actions[step - 1]]}" if step else "the start"
@@ -67,7 +74,7 @@ def state_chart(
             for word in range(len(words))
         ],
         # The same height at every step, so that the words stand still.
-        levels=max(_levels(_built(system, replay(system, len(sentence), actions)[-1]))),
+        levels=max(_levels(_built(system, states[-1]))),
         note=f"next: {system.names[actions[step]]}" if step < len(actions) else "finished",
     )
 
@@ -75,7 +82,7 @@ def state_chart(
 def trace_chart(system: ArcStandard, sentence: Sentence, actions: Sequence[int]) -> Chart:
     """A row for each transition: the stack and buffer before it, and the arc that it adds."""
     words = ("ROOT", *sentence.words)
-    states = replay(system, len(sentence), actions)
+    states = _replay(system, len(sentence), actions)
     rows = [("stack", "buffer", "transition", "new arc")]
     for state, after, action in zip(states, states[1:], actions):
         new = np.flatnonzero(after["heads"] != state["heads"])
@@ -88,10 +95,9 @@ def trace_chart(system: ArcStandard, sentence: Sentence, actions: Sequence[int])
             )
         )
     marks = []
-    styles = [(0.32, "right", "blue"), (0.34, "left", "ink"), (0.64, "left", "ink")]
-    for (x, align, color), texts in zip([*styles, (0.81, "left", "orange")], zip(*rows)):
-        marks.append(Text(x, 0, texts[0], align=align, bold=True))  # type: ignore[arg-type]
-        marks.append(Text(x, range(1, len(rows)), texts[1:], align=align, color=color))  # type: ignore[arg-type]
+    for (x, align, color), (heading, *texts) in zip(COLUMNS, zip(*rows)):
+        marks.append(Text(x, 0, heading, align=align, bold=True))
+        marks.append(Text(x, range(1, len(rows)), texts, align=align, color=color))
     return Chart(
         "The parser's transitions",
         marks,

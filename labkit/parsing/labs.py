@@ -104,7 +104,8 @@ def local_lab(
     """
     data = _data(model, treebank, batch_size, crossing)
     metrics = ["accuracy", lk.Term(sentence_loss), lk.ModelMetric(decoded)]
-    defaults = {"loss": "crossentropy", "metrics": metrics} | _defaults(model, parser_lr=2e-3)
+    defaults = _defaults(model, parser_lr=2e-3)
+    defaults |= {"loss": "crossentropy", "metrics": metrics}
     return lk.Lab(LocalObjective(model), data, **(defaults | settings))
 
 
@@ -135,12 +136,19 @@ def global_lab(
     objective = GlobalObjective(model, width=width, restart=restart, max_steps=max_steps)
     data = _data(model, treebank, batch_size, crossing)
     metrics = [lk.Term(alive_steps), lk.ModelMetric(decoded)]
-    defaults = {"loss": beam_loss, "metrics": metrics} | _defaults(model, parser_lr=5e-4)
+    defaults = _defaults(model, parser_lr=5e-4)
+    defaults |= {
+        "loss": {"beam": lk.Term(beam_loss)},
+        "metrics": metrics,
+    }
     return lk.Lab(objective, data, **(defaults | settings))
 
 
 def syntaxnet(lr: float = 0.1) -> dict[str, Any]:
     """SyntaxNet's settings, for `local_lab` and then `global_lab`. Add `train_only` at will.
+
+    Clipping is not in the original recipe. The global loss adds up a whole sentence, and
+    without clipping this rate makes it diverge within a few steps.
 
     >>> treebank = lk.datasets.treebank()
     >>> parser = lk.parsing.Parser(treebank.train, hidden=32)
@@ -153,6 +161,7 @@ def syntaxnet(lr: float = 0.1) -> dict[str, Any]:
         "regularization": lk.L2(1e-4, on="*.hidden.*"),  # not the embeddings, nor the last layer
         "average": lk.Average(0.9999),
         "check_every": 1,
+        "clip": lk.Clip(norm=1.0),
     }
 
 

@@ -32,6 +32,7 @@ class LocalObjective(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model: Any = model
+        self.training = model.training  # a lab trains a model that is wholly in eval mode
 
     def forward(self, actions: Tensor, **inputs: Tensor) -> Tensor:
         _note_training(self, is_global=False)
@@ -63,6 +64,7 @@ class GlobalObjective(nn.Module):
         super().__init__()
         check_search(width, max_steps, training=True)
         self.model: Any = model
+        self.training = model.training  # a lab trains a model that is wholly in eval mode
         self.width, self.restart, self.max_steps = width, restart, max_steps
 
     def extra_repr(self) -> str:
@@ -93,9 +95,9 @@ def _note_training(objective: LocalObjective | GlobalObjective, is_global: bool)
         objective.model.is_global.fill_(is_global)
 
 
-def beam_loss(path_scores: Tensor, actions: Tensor) -> Tensor:
-    """Each sentence's loss: its segments add up. The search has used the gold actions already."""
-    return global_loss(path_scores).sum(1)
+def beam_loss(step: lk.Step) -> Tensor:
+    """Each sentence's global loss: its segments add up."""
+    return global_loss(step.outputs["output"]).sum(1)
 
 
 def alive_steps(step: lk.Step) -> Tensor:

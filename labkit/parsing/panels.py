@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import labkit as lk
-from labkit.charts import Chart, Line, Links, Points, Rule, Text, figure
+from labkit.charts import Chart, Line, Links, Points, Text, figure
 from labkit.data.conllu import Sentence
 from labkit.parsing.beam import Beam
 from labkit.parsing.diagrams import state_chart, trace_chart, tree_chart
@@ -33,7 +33,7 @@ def lattice(lab: lk.Lab, sentence: Sentence | int | None = None) -> list[Chart]:
     >>> data = lk.parsing.label_bias()
     >>> lab = lk.parsing.global_lab(lk.parsing.Tagger(data.train), data, width=2)
     >>> lk.parsing.lattice(lab)[0].note
-    'a b c: gold fell at steps 1, 2, 3'
+    'Gold fell at steps 1, 2, 3 of: a b c'
     """
     model, sentence = wrapped_model(lab), _chosen(lab, sentence)
     objective = lab.model if isinstance(lab.model, GlobalObjective) else GlobalObjective(model)
@@ -86,7 +86,7 @@ def _lattice_chart(beam: Beam, names: tuple[str, ...], text: str) -> Chart:
         size = 10 if steps <= 20 else 8
         marks.append(Text(nodes.step[taken], height, actions, size=size, color="green"))
     fell_at = ", ".join(map(str, nodes.step[falls]))
-    verdict = f"fell at step{'s' * (len(falls) > 1)} {fell_at}" if len(falls) else "never fell"
+    verdict = f"fell at step{'s' * (len(falls) > 1)} {fell_at} of" if len(falls) else "survived"
     return Chart(
         "The beam",
         marks,
@@ -99,14 +99,16 @@ def _lattice_chart(beam: Beam, names: tuple[str, ...], text: str) -> Chart:
         flip_y=True,
         width=3,
         height=1.2,
-        note=f"{text if len(text) <= 80 else text[:79] + '…'}: gold {verdict}",
+        note=f"Gold {verdict}: {text if len(text) <= 80 else text[:79] + '…'}",
     )
 
 
 def transitions(
     lab: lk.Lab, sentence: Sentence | int | None = None, *, step: int | None = None
 ) -> list[Chart]:
-    """Stack, buffer and arcs as the parser works: a row a transition, or a picture of one `step`.
+    """Stack, buffer and arcs as the parser works, one transition at a time.
+
+    It is a table with a row for each; with `step`, a picture of the state after that many.
 
     >>> treebank = lk.datasets.treebank()
     >>> lab = lk.parsing.local_lab(lk.parsing.Parser(treebank.train, hidden=8), treebank)
@@ -185,14 +187,15 @@ def survival(lab: lk.Lab) -> list[Chart]:
             marks.append(Line(ends, history.epoch_values(name), label=label, dots=True))
     if isinstance(lab.data, SentenceData):
         whole = (lab.data.y >= 0).sum().item() / len(lab.data)
-        marks.append(Rule(y=whole, label="a whole training sentence"))
+        span = [0, max(lab.iteration, 1)]
+        marks.append(Line(span, whole, label="if gold never fell", color="muted", dashed=True))
     return [Chart(title, marks, x="step", y="actions", timeline=True, width=1.5)]
 
 
 def _chosen(lab: lk.Lab, sentence: Sentence | int | None) -> Sentence:
     if isinstance(sentence, Sentence):
         return sentence
-    data = lab.data if lab.data.validation is None else lab.data.validation
+    data = getattr(lab.data, "validation", None) or lab.data
     if not isinstance(data, SentenceData):
         raise TypeError("This lab's data holds no sentences, so give the panel a Sentence.")
     if sentence is None:

@@ -122,6 +122,12 @@ def test_micro_batches_give_the_same_step(build, treebank):
     assert whole.metrics == pytest.approx(split.metrics)
 
 
+@both
+def test_a_parser_in_eval_mode_still_trains_with_dropout(build, parser, treebank):
+    labs = [build(each, treebank) for each in (copy.deepcopy(parser).eval(), parser)]
+    assert labs[0].step().loss == labs[1].step().loss
+
+
 def test_alive_steps_are_reported_per_epoch(parser, treebank):
     lab, seen = global_lab(parser, treebank), []
     lab.watch("forward", lambda step: seen.extend(step.activations["alive_steps"].tolist()))
@@ -138,7 +144,8 @@ def test_the_syntaxnet_preset(build, parser, treebank):
     step = lab.step()
     for name, value in before.items():
         penalty = 1e-4 * value * (".hidden." in name)
-        torch.testing.assert_close(step.changes[name], -0.1 * (step.gradients[name] + penalty))
+        torch.testing.assert_close(step.changes[name], -0.1 * (step.clipped[name] + penalty))
+    assert torch.cat([g.flatten() for g in step.clipped.values()]).norm() < 1.001
     assert sum(".hidden." in name for name in before) == 5
     updater = syntaxnet()["updater"]
     assert updater.options["momentum"] == 0.9

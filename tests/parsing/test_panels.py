@@ -63,7 +63,7 @@ def test_the_lattice_shows_the_rank_of_gold_and_where_it_fell():
     assert (gold.x.tolist(), gold.y.tolist()) == ([0, 1, 2, 3], [1, 1, 2, 1])
     assert (fell.x.tolist(), fell.y.tolist()) == ([2], [2])
     assert marks(chart, Text)[0].texts == ["A", "B", "C"]
-    assert chart.note == "a b c: gold fell at step 2"
+    assert chart.note == "Gold fell at step 2 of: a b c"
 
 
 def test_the_table_of_transitions(lab):
@@ -106,7 +106,7 @@ def test_survival_follows_the_history_through_a_rewind(parser, treebank):
     batches, epochs, _, whole = survival(lab)[0].marks
     assert batches.y.tolist() == pytest.approx(lab.history.steps["alive_steps"].tolist()[:3])
     assert epochs.x.tolist() == [2]
-    assert whole.y == 2 * sum(map(len, treebank.train)) / 48
+    assert whole.y[0] == 2 * sum(map(len, treebank.train)) / 48
 
 
 def test_panels_say_what_they_need(lab):
