@@ -26,6 +26,9 @@ class Regularizer(Part):
     def __post_init__(self) -> None:
         check_number(self.coefficient, f"The coefficient of {type(self).__name__}")
 
+    def _arguments(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if v is not None and v is not True}
+
 
 class L1(Regularizer):
     """Pulls weights to exactly zero. `on` chooses them; by default, those with two or more axes.

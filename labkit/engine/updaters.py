@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import Any
 
@@ -28,6 +29,11 @@ class _BuiltIn(Updater):
         if self._options.get("nesterov"):
             if not self._options["momentum"] or self._options["dampening"]:
                 raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
+
+    def _arguments(self) -> dict[str, Any]:
+        """The rate, and what differs from its default."""
+        usual = inspect.signature(type(self)).parameters
+        return {k: v for k, v in self._options.items() if k == "lr" or v != usual[k].default}
 
     def _at(self, iteration: int, epoch: int) -> dict[str, Any]:
         options = super()._at(iteration, epoch)
