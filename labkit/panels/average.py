@@ -8,7 +8,8 @@ from typing import Any
 
 from labkit.charts import Chart
 from labkit.panels import by_layer, verdicts
-from labkit.panels.curves import title_of, wants_log
+from labkit.panels.curves import title_of
+from labkit.panels.timeline import needs_log
 from labkit.panels.panel import NothingToShow
 from labkit.panels.steps import trail_of
 from labkit.run.run import Run
@@ -41,7 +42,8 @@ def average(lab: Run) -> list[Chart]:
     for name in [name for name in now["raw"] if name != "penalty"][:MOST_FIGURES]:
         figure = sampled.pick(partial(_figure, name))
         note = ", ".join(f"{kind} {value:.3g}" for kind, value in figure.now.items())
-        log = wants_log(name, [list(both.values()) for both in figure.values])
+        values = [value for both in figure.values for value in both.values()]
+        log = "accuracy" not in name and needs_log(values, ratio=10)  # the gap opens late
         charts.append(
             by_layer.over_time(lab, f"{title_of(name)} on {which}", figure, note=note, log=log)
         )

@@ -94,8 +94,8 @@ def clipping(lab: Run) -> list[Chart]:
     x = np.array(sampled.iterations)
     before, after, bit = map(np.array, zip(*sampled.values))
     marks: list[Mark] = [
-        *split_line(lab, x, after, label="after", color="orange", width=2.5),
         *split_line(lab, x, before, label="before", color="blue", width=1),
+        *split_line(lab, x, after, label="after", color="orange"),
     ]
     past = x <= lab.iteration
     marks.append(Points(x[bit & past], before[bit & past], label="clipped", color="red", size=5))

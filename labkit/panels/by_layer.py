@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from labkit.charts import Band, Bars, Chart, Image, Line, Points, Text
 from labkit.charts.marks import Mark
+from labkit.panels.names import ending
 from labkit.panels.steps import Sampled
 from labkit.panels.timeline import FADED, needs_log, over_steps, split_line
 from labkit.run.run import Run
@@ -86,8 +87,9 @@ def layer_colors(count: int) -> list[int]:
 
 def rows_for(names: Sequence[str], **others: Any) -> dict[str, Any]:
     """The options of a chart that has a row for each name."""
+    endings = [ending(name) for name in names]
     return {
-        "y_ticks": names,
+        "y_ticks": endings if len(set(endings)) == len(set(names)) else names,
         "flip_y": True,
         "y_range": (-0.7, len(names) - 0.4),
         "height": min(2.0, max(1.0, len(names) / 12)),
@@ -122,7 +124,7 @@ def distributions(
         ridge = row + 0.35 - 0.9 * np.concatenate([[0], height, [0]])[span]
         marks.append(Band(x[span], row + 0.35, ridge, color=ink))
         marks.append(Line(x[span], ridge, color=ink, width=1.25))
-    note = "Zeros are left out" if sizes else "A histogram for each layer"
+    note = "Zeros and near-zeros are left out" if sizes else "A histogram for each layer"
     if len(tensors) > MOST_RIDGES:
         note = "Stronger colour means more values"
     axis = "size" if sizes else "value"
@@ -132,7 +134,7 @@ def distributions(
 def _powers(values: np.ndarray) -> np.ndarray:
     """The powers of ten of the sizes. The smallest few would stretch the axis for nothing."""
     powers = np.log10(abs(values[(values != 0) & np.isfinite(values)]))
-    return powers.clip(min=powers.max() - 8) if powers.size else powers
+    return powers[powers > powers.max() - 10] if powers.size else powers
 
 
 def per_layer(

@@ -44,8 +44,8 @@ def rate(lab: Run) -> Chart:
     note = (
         f"{lab.history.values('lr')[-1]:.3g} in the last step" if lab.iteration else "No steps yet"
     )
-    floor = None if log else (0, None)
-    return over_steps(lab, "Learning rate", marks, log_y=log, y_range=floor, note=note)
+    span = None if log else (0, 1.2 * float(np.nan_to_num(y).max(initial=0)) or None)
+    return over_steps(lab, "Learning rate", marks, log_y=log, y_range=span, note=note)
 
 
 def has_metrics(lab: Run) -> bool:
@@ -136,7 +136,7 @@ def _chart(lab: Run, name: str) -> Chart:
         shown.append(y)
         if lab.iteration:
             place = max(0, int(np.searchsorted(x, lab.iteration)) - 1)
-            latest.append(f"training {y[place]:.3g}")
+            latest.append(f"training {'≈ ' * smoothed}{y[place]:.3g}")
     if (column := f"val_{name}") in history.epoch_names and name != "penalty":
         x, y = each_epoch(lab, column)
         dots = len(x) <= MOST_DOTS

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from labkit.charts import Bars, Chart, Image, Points, histogram, image_grid
+from labkit.charts import Bars, Chart, Image, Points, Text, histogram, image_grid
 from labkit.engine.step import Step
 from labkit.panels.by_layer import shrunk, some_values
 from labkit.panels.names import feature_names, known_classes, plane_names, shorten, titled
@@ -20,6 +20,8 @@ from labkit.run.run import Run
 MOST_INPUTS = 3
 MOST_PICTURES = 24
 MOST_ROWS = 64
+MOST_WRITTEN_ROWS = 16
+LETTERS_ACROSS = 40
 MOST_CLASS_BARS = 40
 PICTURE_SIDE = 64
 
@@ -95,14 +97,18 @@ def _inputs(lab: Run, step: Step, name: str, x: Tensor) -> Chart:
     return Chart(title, heat, x="" if names else "feature", y="row", x_ticks=names, **wide)
 
 
-def _tokens(title: str, table: Tensor, **options: Any) -> Chart:
-    """As many rows as can carry their numbers."""
-    digits = len(str(int(table.nan_to_num().max())))
-    readable = table.shape[1] * digits <= 24 * options.get("width", 1)
-    tokens = Image(
-        table[:16] if readable else table, scale="density", annotate=readable, opacity=0.7
-    )
-    return Chart(title, tokens, x="position", y="row", **options)
+def _tokens(title: str, table: Tensor, names: Sequence[str] = (), **options: Any) -> Chart:
+    """Whole numbers, written out or named where there is room. NaN leaves a cell empty."""
+    shown = table[:MOST_WRITTEN_ROWS]
+    rows, columns = shown.isfinite().nonzero().T
+    numbers = shown[rows, columns].long().tolist()
+    texts = [names[n] if 0 <= n < len(names) else str(n) for n in numbers]
+    letters = table.shape[1] * (1 + max(map(len, texts), default=0))
+    style: dict[str, Any] = {"scale": "density", "limits": (0, max(numbers, default=1))}
+    marks: list[Any] = [Image(shown, opacity=0.45, **style), Text(columns, rows, texts, size=10)]
+    if letters > LETTERS_ACROSS * options.get("width", 1):
+        marks = [Image(table, label="token", **style)]
+    return Chart(title, marks, x="position", y="row", **options)
 
 
 def _labels(lab: Run, step: Step, rows: int) -> tuple[list[int], list[str]] | None:
@@ -138,7 +144,8 @@ def _targets(lab: Run, step: Step, name: str, y: Tensor, outputs: Any) -> Chart:
             if mask is not None and mask.shape == y.shape:
                 table[mask[:MOST_ROWS].reshape(table.shape).cpu() == 0] = torch.nan
             table[table == -100] = torch.nan
-            return _tokens(title, table, height=1.2, note="Blank positions do not count")
+            names = known_classes(lab, name)
+            return _tokens(title, table, names, height=1.2, note="Blank positions do not count")
         labels = y.flatten().long()
         names = _names(lab, name, int(labels.max()))
         if 0 <= labels.min() and labels.max() < len(names) <= MOST_CLASS_BARS:

@@ -14,6 +14,7 @@ from torch.nn import functional
 from labkit.charts import Bars, Chart, Image, Points, Text
 from labkit.engine.step import Step
 from labkit.panels import by_layer
+from labkit.panels.names import ending
 from labkit.panels.panel import NothingToShow
 from labkit.panels.steps import sample, step_at_hand, when
 from labkit.panels.timeline import needs_log, over_steps
@@ -43,13 +44,14 @@ def activations(lab: Run) -> list[Chart]:
     means, spreads = np.array([moments(layer.values) for layer in layers]).T
     log = needs_log(spreads, ratio=50)
     means = abs(means) if log else means
-    rows = np.flatnonzero(np.isfinite(means) & ((means > 0) | (not log)))
+    # A normalized layer's mean is rounding error, which would stretch a logarithmic axis.
+    rows = np.flatnonzero(np.isfinite(means) & ((means > 1e-4 * spreads) | (not log)))
     spread = by_layer.per_layer(
         "Mean and spread",
         {"standard deviation": dict(zip(names, spreads))},
         colors=["sky"],
         log_x=log,
-        x_range=by_layer.log_range(means, spreads) if log else None,
+        x_range=by_layer.log_range(means[rows], spreads) if log else None,
         note=when(lab, step),
     )
     size, label = 7 if len(names) <= 30 else 4, "size of the mean" if log else "mean"
@@ -100,7 +102,11 @@ def activation_history(lab: Run) -> list[Chart]:
         edges, heights = by_layer.common_bins(histograms)
         style: dict[str, Any] = {"y": edges[[0, -1]], "scale": "density", "limits": (0, 1)}
         marks = by_layer.heat_over_time(lab, sampled.iterations, heights.T, **style)
-        charts.append(over_steps(lab, name, marks, y="activation", note="A histogram at each step"))
+        charts.append(
+            over_steps(
+                lab, ending(name, 28), marks, y="activation", note="A histogram at each step"
+            )
+        )
     means = sampled.pick(lambda one: {name: layer.mean for name, layer in one.items()})
     spreads = sampled.pick(lambda one: {name: layer.spread for name, layer in one.items()})
     charts.append(by_layer.over_time(lab, "Mean", means, y="mean", log=False, scale="diverging"))

@@ -66,5 +66,13 @@ def brief(setting: Any) -> str:
     return f"{name_of(setting)}({', '.join(given)})"
 
 
+def ending(name: str, letters: int = 22) -> str:
+    """As many of a dotted name's last parts as fit: they are what tells layers apart."""
+    parts = name.split(".")
+    while len(parts) > 1 and len(".".join(parts)) > letters:
+        del parts[0]
+    return ".".join(parts)
+
+
 def shorten(text: str, letters: int) -> str:
     return text if len(text) <= letters else text[: letters - 1] + "…"

@@ -230,6 +230,14 @@ def test_rows_carry_the_names_of_their_features_and_show_an_edit():
     close(rows.marks[0].values, step.inputs)
 
 
+def test_tokens_are_written_exactly_and_targets_by_name():
+    data = lk.Data(torch.tensor([[20_001, 7]]), torch.tensor([[1, 0]]), mask=torch.tensor([[1, 0]]))
+    data.classes = ["noun", "verb"]
+    inputs, targets, _ = PANELS["batch"](lk.Lab(nn.Embedding(20_002, 2), data, loss="crossentropy"))
+    assert marks_of(inputs, Text)[0].texts == ["20001", "7"]
+    assert marks_of(targets, Text)[0].texts == ["verb"]
+
+
 def test_sample_losses_before_and_after_weighting():
     lab = trained(labs.two_heads, steps=2)
     step = lab.peek()
