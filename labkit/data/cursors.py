@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -189,6 +190,9 @@ class _Pass:
             with self.streams:
                 if self.items is None:
                     self.items = _start(self.loader, self.key[1])
+                    if getattr(self.loader, "num_workers", 0):
+                        # Collected in one sweep with its queues, it would wait 5 s for each worker.
+                        weakref.finalize(self, id, self.items)
                 item = next(self.items, None)
             if self.fetched >= position - 1:
                 self.ahead[self.fetched] = item

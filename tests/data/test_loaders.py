@@ -186,6 +186,12 @@ def test_predictions_that_cannot_be_joined_are_refused_not_dropped():
         lab.predict(lab.data)
 
 
+def test_a_batch_of_strings_reaches_the_model_as_it_is():
+    model = lk.Model(lambda words, w: w * tensor([len(word) for word in words]), w=tensor([1]))
+    lab = lk.Lab(model, [(["a", "bcd"], tensor([1, 1]))], loss="mse", updater=lk.SGD(0.0))
+    assert fitted(lab, 1).step().loss == 2
+
+
 def test_a_loaders_own_tensors_are_never_written_to():
     epoch = [(x.clone(), y) for x, y in EPOCH]
     lab = plain_lab(data=epoch)
