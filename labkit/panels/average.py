@@ -9,9 +9,9 @@ from typing import Any
 from labkit.charts import Chart
 from labkit.panels import by_layer, verdicts
 from labkit.panels.curves import title_of
-from labkit.panels.timeline import needs_log
 from labkit.panels.panel import NothingToShow
 from labkit.panels.steps import trail_of
+from labkit.panels.timeline import needs_log
 from labkit.run.run import Run
 
 MOST_ROWS = 2048

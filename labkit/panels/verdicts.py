@@ -163,11 +163,13 @@ def in_own_units(lab: Run, output: str, verdict: Verdict) -> dict[str, Verdict]:
     encoding = getattr(lab.data, "_encoding", None)
     if encoding is None or encoding.classes or verdict.classes or output != "output":
         return {output: verdict}
-    predicted, true = encoding.answers(verdict.predicted), encoding.answers(verdict.true)
-    return {
-        name: Verdict(0, torch.tensor(predicted[name]), torch.tensor(true[name]), counted)
-        for name, counted in zip(true, verdict.counted.reshape(len(verdict.counted), -1).T)
-    }
+    predicted, true, counted = (part.reshape(len(part), -1).T for part in verdict[1:])
+    found = {}
+    for column, target in enumerate(encoding.targets):
+        restored = (target.restore(part[column].double().numpy()) for part in (predicted, true))
+        said, real = map(torch.tensor, restored)
+        found[target.name] = Verdict(0, said, real, counted[column])
+    return found
 
 
 def one_per_row(verdict: Verdict | None) -> bool:

@@ -75,6 +75,15 @@ def test_a_diverged_run_is_drawn_with_crosses(name):
     assert any(line.get_marker() == "x" for axes in figure.axes for line in axes.lines)
 
 
+def test_the_step_that_stopped_a_run_can_be_looked_at():
+    lab = trained(labs.diverging, steps=0)
+    lab.set(check_every=1)
+    with pytest.raises(lk.NonFiniteError):
+        lab.fit(steps=20, progress=False)
+    by_layer = look_at_all(lab)["gradients"][0]
+    assert by_layer.note in (f"Step {lab.iteration}: {size} in all" for size in ("nan", "inf"))
+
+
 def test_the_offer_fits_the_lab_and_its_settings():
     def names(lab):
         return {panel.name for panel in available(lab)}
