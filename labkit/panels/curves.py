@@ -11,7 +11,7 @@ from labkit.charts import Chart, Line, Thinner
 from labkit.engine.patterns import name_of
 from labkit.panels.memory import kept
 from labkit.panels.panel import NothingToShow
-from labkit.panels.timeline import FADED, needs_log, over_steps, split_line
+from labkit.panels.timeline import FADED, MOST_EDITS, needs_log, over_steps, split_line
 from labkit.run.run import Run
 
 Curve = tuple[np.ndarray, np.ndarray]
@@ -83,7 +83,10 @@ def each_step(lab: Run, name: str) -> Curve:
 
 
 def trend(lab: Run, name: str) -> Curve:
-    """A column's moving mean. The window narrows toward the start, where curves are steep."""
+    """A column's moving mean. It never reaches across an edit, or an effect would precede its cause.
+
+    The window is narrow at the start and after an edit, where curves are steep.
+    """
     values = lab.history.values(name, future=True)
     x, y = _thinner(lab, name).means(values, lab.history.revision)
     reach, places = len(y) // TREND_WINDOWS, np.arange(len(y))
@@ -92,7 +95,11 @@ def trend(lab: Run, name: str) -> Curve:
     offsets = np.arange(-reach, reach + 1)
     around = places[:, None] + offsets  # (points, window)
     near = y[around.clip(0, len(y) - 1)]
-    counted = (abs(offsets) <= places[:, None] // 2) & (around < len(y)) & np.isfinite(near)
+    edits = [edit.iteration for edit in lab.history.edits[-MOST_EDITS:]]
+    cuts = np.concatenate([[0], np.searchsorted(x, edits), [len(y)]])
+    stretch = np.searchsorted(cuts, places, side="right")
+    since, stop = (places - cuts[stretch - 1])[:, None], cuts[stretch][:, None]
+    counted = (abs(offsets) <= since // 2) & (around < stop) & np.isfinite(near)
     with np.errstate(invalid="ignore", over="ignore"):
         means = np.where(counted, near, 0).sum(1) / counted.sum(1)
     return x, np.where(np.isfinite(y), means, np.nan)

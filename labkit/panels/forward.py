@@ -62,7 +62,7 @@ def activations(lab: Run) -> list[Chart]:
 
 
 def _stuck(layers: list[Layer]) -> list[Chart]:
-    layers = [layer for layer in layers if layer.kind]
+    layers = [layer for layer in layers if not math.isnan(_percent_stuck(layer))]
     if not layers:
         return []
     shares = np.array([_percent_stuck(layer) for layer in layers])
@@ -85,6 +85,8 @@ def _stuck(layers: list[Layer]) -> list[Chart]:
 
 
 def _percent_stuck(layer: Layer) -> float:
+    if layer.kind is None or layer.values.sum().isnan():
+        return math.nan
     return 100 * (layer.dead_share() if layer.kind == "relu" else layer.saturated_share())
 
 

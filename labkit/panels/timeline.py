@@ -44,7 +44,12 @@ def over_steps(lab: Run, title: str, *marks: Mark | list[Any], **options: Any) -
     """A chart of the whole recorded run. After a rewind, a solid rule shows where the lab is."""
     length = lab.history.length
     here = [Rule(x=lab.iteration, dashed=False, color="ink")] * (lab.iteration < length)
-    options["x_range"] = (-0.015 * max(1, length), 1.015 * max(1, length))
+    # A line may reach further than the run: it is a future that was abandoned.
+    lines = (line for part in marks if isinstance(part, list) for line in part)
+    end = max(
+        [1, length, *(line.x[-1] for line in lines if isinstance(line, Line) and len(line.x))]
+    )
+    options["x_range"] = (-0.015 * end, 1.015 * end)
     return Chart(title, *marks, edit_marks(lab), here, x="step", timeline=True, **options)
 
 

@@ -84,6 +84,17 @@ def test_edits_are_marked_and_futures_fade():
     [chart] = PANELS["loss"](lab)
     old = curve(chart, "abandoned")
     assert old.y.tolist() == losses[6:] and old.opacity < 1 and not marks_of(chart, Rule)
+    assert chart.x_range[1] >= 15
+
+
+def test_the_trend_shows_no_effect_of_an_edit_before_it():
+    lab = trained(labs.regression, steps=0)
+    lab.set(lr=0.0, batch_size=60)
+    lab.fit(steps=50, progress=False)
+    lab.set(loss_weights=10.0)
+    lab.fit(steps=50, progress=False)
+    trend = curve(PANELS["loss"](lab)[0], "training")
+    np.testing.assert_allclose(trend.y, lab.history.steps["loss"], rtol=1e-5)
 
 
 def test_a_long_run_is_drawn_with_bounded_points_and_samples_and_keeps_its_spike(traced):
