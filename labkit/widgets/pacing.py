@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from time import perf_counter
 
 FRAME_SECONDS = 0.1
-SHARE = 0.08  # of the kernel's time, for all displays together
+SHARE = 0.09  # of the kernel's time, for all displays together
 
 
 class Job:
@@ -35,7 +35,8 @@ class Job:
         finally:
             spent = perf_counter() - self.started
             # The first run pays for imports and caches, and says little about the next.
-            self.cost = min(spent, self.period * SHARE) if first else (self.cost + spent) / 2
+            counted = min(spent, self.period * SHARE) if first else spent
+            self.cost = max(counted, (self.cost + counted) / 2)
 
     def due(self, share: float) -> bool:
         # A lab calls about once a period itself, so a call that is a little early counts.

@@ -7,7 +7,7 @@ import ipywidgets
 
 from labkit.run.run import Run
 from labkit.widgets.board import Board, styled
-from labkit.widgets.transport import figures
+from labkit.widgets.transport import FIGURES_SECONDS, figures
 from labkit.widgets.views import PanelView
 
 
@@ -16,7 +16,7 @@ class Progress(Board):
         super().__init__(lab)
         self._step = ipywidgets.HTML()
         self._figures = styled(ipywidgets.HTML(), "lk-status")
-        self.keep_fresh(self._count)
+        self.keep_fresh(self._count, period=FIGURES_SECONDS)
         views = [PanelView(self, panel) for panel in panels]
         for view in views:
             view.clicks = "none"

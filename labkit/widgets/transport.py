@@ -14,6 +14,7 @@ from labkit.widgets.board import Board, notice, set_shown, styled
 from labkit.widgets.canvas import static
 from labkit.widgets.notebook import describe
 
+FIGURES_SECONDS = 0.5  # numbers that change faster cannot be read
 MOST_EDITS = 100
 MOST_FINDINGS = 3
 FIT_HINT = "fit is running, so the controls are off. The kernel's stop button (■) pauses it."
@@ -63,6 +64,7 @@ class Transport(ipywidgets.HBox):
         super().__init__([*self.buttons.values(), self.status])
         self.add_class("lk-transport")
         board.keep_fresh(self._refresh)
+        board.keep_fresh(self._count, period=FIGURES_SECONDS)
 
     def _press(self, name: str, command: Callable[[Any], object]) -> None:
         if name == "Pause":
@@ -78,7 +80,9 @@ class Transport(ipywidgets.HBox):
         }
         for name, button in self.buttons.items():
             button.disabled = lab._fitting or not usable.get(name, True)
-        self.status.value = figures(lab)
+
+    def _count(self) -> None:
+        self.status.value = figures(self.board.lab)
 
 
 def _back(lab: Run) -> None:
@@ -130,7 +134,7 @@ class Notices(ipywidgets.HTML):
         super().__init__()
         self.board, self.alerts, self.findings = board, alerts, ""
         if alerts:
-            board.keep_fresh(self._diagnose, period=1.0)
+            board.keep_fresh(self._diagnose, period=3.0)
         board.keep_fresh(self._refresh)
 
     def _diagnose(self) -> None:

@@ -124,9 +124,9 @@ const everyNth = (ticks, room) =>
   ticks.filter((_, i) => i % Math.max(1, Math.ceil(ticks.length / Math.max(1, room))) === 0);
 
 // Fit the axes and their labels into a canvas. Slanted labels make the canvas taller.
-function layOut(pen, chart, width, height, logY) {
-  const x = makeAxis(chart, "x", chart.log_x);
-  const y = makeAxis(chart, "y", logY);
+function layOut(pen, chart, width, height, logs) {
+  const x = makeAxis(chart, "x", logs.x);
+  const y = makeAxis(chart, "y", logs.y);
   const matrix = chart.marks.some((mark) => mark.kind === "Image" && mark.matrix);
   const widest = (ticks) => Math.max(0, ...ticks.map(([, text]) => pen.measureText(text).width));
   pen.font = `11px ${FONT}`;

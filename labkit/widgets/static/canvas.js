@@ -1,4 +1,4 @@
-// The widget: one figure for each chart of the latest frame. Text only ever enters as textContent.
+// The widget: one figure for each chart of the latest frame. No text ever enters as HTML.
 
 const CHART_HEIGHT = 200;
 const CHART_WIDTH = 250;
@@ -21,8 +21,9 @@ function add(parent, tag, name, text = "") {
   return parent.appendChild(child);
 }
 
+// The text node is kept: adding or removing one makes JupyterLab restyle the whole page.
 function setText(element, text) {
-  if (element.textContent !== text) element.textContent = text;
+  if (element.textContent !== text) (element.firstChild ?? element.appendChild(new Text())).data = text;
   element.hidden = !text;
 }
 
@@ -34,19 +35,31 @@ class Figure {
     this.title = add(head, "span", "lk-chart-title");
     this.log = add(head, "button", "lk-log", "log");
     this.canvas = add(this.element, "canvas", "lk-plot");
-    this.legend = add(this.element, "div", "lk-legend");
-    this.note = add(this.element, "div", "lk-note");
+    const foot = add(this.element, "div", "lk-chart-foot");
+    this.legend = add(foot, "div", "lk-legend");
+    this.note = add(foot, "div", "lk-note");
     this.tip = Object.assign(add(this.element, "div", "lk-tip"), { hidden: true, role: "status" });
     Object.assign(this.canvas, { tabIndex: 0, role: "img" });
     this.log.onclick = () => {
-      host.logs.set(this.chart.title, !this.logY);
+      host.logs.set(this.chart.title, !this.logs[this.valueAxis]);
       this.draw();
     };
     this.listen();
   }
 
-  get logY() {
-    return this.host.logs.get(this.chart.title) ?? this.chart.log_y;
+  // The axis that the log switch acts on, or null where a log scale would mean nothing.
+  get valueAxis() {
+    const { marks, axes, equal, x_ticks, y_ticks } = this.chart;
+    const any = (...kinds) => marks.some((mark) => kinds.includes(mark.kind));
+    if (!marks.length || !axes || equal || any("Image")) return null;
+    if (!y_ticks && !marks.some((mark) => mark.horizontal)) return "y";
+    return x_ticks || any("Band", "Line") ? null : "x";
+  }
+
+  get logs() {
+    const logs = { x: this.chart.log_x, y: this.chart.log_y };
+    const chosen = this.host.logs.get(this.chart.title);
+    return chosen === undefined ? logs : { ...logs, [this.valueAxis]: chosen };
   }
 
   get clickable() {
@@ -120,14 +133,13 @@ class Figure {
   dress(chart) {
     this.chart = chart;
     const empty = !chart.marks.length;
-    const curves = chart.marks.every((mark) => mark.kind !== "Image" && !mark.horizontal);
     this.element.style.flex = `${chart.width} 1 ${chart.width * CHART_WIDTH}px`;
     this.element.classList.toggle("lk-empty", empty);
     this.canvas.hidden = empty;
     this.canvas.ariaLabel = `Chart: ${chart.title}`;
     this.canvas.style.cursor = this.clickable ? "pointer" : "crosshair";
     this.canvas.style.touchAction = this.host.model.get("drags") ? "none" : "";
-    this.log.hidden = empty || !curves || !chart.axes || chart.equal || Boolean(chart.y_ticks);
+    this.log.hidden = !this.valueAxis;
     this.log.ariaLabel = `Log scale for ${chart.title}`;
     this.title.title = chart.title;
     setText(this.title, chart.title);
@@ -172,13 +184,12 @@ class Figure {
     if (!chart.marks.length || width < 60) return;
     const pen = canvas.getContext("2d");
     const height = CHART_HEIGHT * chart.height * (chart.equal ? 1.2 : 1);
-    const view = (this.view = layOut(pen, chart, width, height, this.logY));
+    const view = (this.view = layOut(pen, chart, width, height, this.logs));
     const sharpness = window.devicePixelRatio || 1;
     const size = [width, view.height].map((side) => Math.round(side * sharpness));
     if (canvas.width !== size[0] || canvas.height !== size[1]) [canvas.width, canvas.height] = size;
     canvas.style.height = `${view.height}px`;
-    this.log.ariaPressed = String(view.y.log);
-    this.legend.style.paddingLeft = `${Math.min(view.box.left, 48)}px`;
+    this.log.ariaPressed = String(Boolean(view[this.valueAxis]?.log));
     pen.setTransform(sharpness, 0, 0, sharpness, 0, 0);
     pen.clearRect(0, 0, width, view.height);
     drawChart(pen, chart, view, theme);

@@ -4,7 +4,7 @@
 function render({ model, el }) {
   el.classList.add("lk-timeline");
   el.innerHTML = `<div class="lk-track"><div class="lk-past"></div><div class="lk-edits"></div>
-    <input type="range" min="0" step="1" aria-label="Timeline"></div><span class="lk-where"></span>`;
+    <input type="range" min="0" step="1" aria-label="Timeline"></div><span class="lk-where">step 0</span>`;
   const [past, marks, input, where] = [".lk-past", ".lk-edits", "input", ".lk-where"].map((name) =>
     el.querySelector(name),
   );
@@ -15,7 +15,7 @@ function render({ model, el }) {
     const count = (steps) => steps.toLocaleString("en");
     input.value = step;
     past.style.width = `${length ? (100 * step) / length : 0}%`;
-    where.textContent = `step ${count(step)}${step < length ? ` of ${count(length)}` : ""}`;
+    where.firstChild.data = `step ${count(step)}${step < length ? ` of ${count(length)}` : ""}`;
   }
 
   function update() {
