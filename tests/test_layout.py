@@ -20,7 +20,7 @@ LAYOUT = [
     ["probes", "experiments", "checks"],
     ["panels"],
     ["widgets"],
-    ["lab"],
+    ["lab", "sweeping"],
     [""],  # the public names, on which the applications are built
     ["cli", "playground", "parsing", "__main__"],
 ]
@@ -68,11 +68,7 @@ def test_imports_run_down_the_layout(imports):
     assert upward == []
 
 
-def test_there_are_no_cycles_but_one(imports):
-    # `Data.from_table` returns a subclass of `Data`, which it imports when it is called.
-    imports = imports | {
-        "labkit.data.data": imports["labkit.data.data"] - {"labkit.data.table_data"}
-    }
+def test_there_are_no_cycles(imports):
     assert set(graphlib.TopologicalSorter(imports).static_order()) == set(FILES)
 
 

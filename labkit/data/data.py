@@ -57,6 +57,7 @@ class Data:
     classes: Any = None
 
     _dataset: Any = None  # a map-style Dataset, in place of the arrays
+    _table: Any = None  # the table that the arrays were made from
     _loader: Any = None
     _convert: Callable[[Any], Mapping[str, Any]] | None = None
     _steps_per_epoch: int | None = None
@@ -167,14 +168,19 @@ class Data:
         """
         from labkit.data.table_data import from_table
 
-        return from_table(
+        rows = from_table(
             source,
             target,
             categorical=categorical,
-            batch_size=batch_size,
-            validation=validation,
-            split_seed=split_seed,
+            validation=getattr(validation, "_table", None) or validation,
+            split_seed=whole_number(split_seed, "split_seed", 0),
         )
+        return _of_table(rows, batch_size)
+
+    @property
+    def table(self) -> Any:
+        """For data from a table, a DataFrame of these rows as they were read; else None."""
+        return self._table and self._table.table
 
     def take(self, rows: Any) -> Data:
         """These rows, by position or by a boolean array, as a `Data` without validation.
@@ -190,7 +196,7 @@ class Data:
         part = copy.copy(self)
         for name in (*PARTS, "rows"):
             setattr(part, name, map_tree(lambda t: t[chosen.to(t.device)], getattr(self, name)))
-        part.validation = None
+        part.validation, part._table = None, self._table and self._table.take(chosen.numpy())
         return part
 
     def __len__(self) -> int:
@@ -202,6 +208,8 @@ class Data:
         return True
 
     def __repr__(self) -> str:
+        if self._table:
+            return repr(self._table)
         if self.rows is None:
             return f"Data(from a {type(self._loader).__name__})"
         facts = [f"{len(self)} rows"]
@@ -264,26 +272,40 @@ class Data:
         samples = default_collate([self._dataset[row] for row in rows.tolist()])
         return read_item(samples, self._convert)._replace(indices=rows)
 
-    # What a subclass changes so that `predict`, `save` and `load` speak its language.
+    # Data from a table has `predict`, `evaluate`, `save` and `load` speak the table's language.
 
     def _encode(self, x: Any) -> Any:
-        return x
+        return self._table.encode(x) if self._table else x
 
     def _decode(self, outputs: Any, x: Any, losses: Mapping[str, tuple[str, str]]) -> Any:
-        return outputs
+        return self._table.decode(outputs, x, losses) if self._table else outputs
 
     def _check_losses(self, losses: Mapping[str, tuple[str, str]]) -> None:
-        pass
+        if self._table:
+            self._table.encoding.check_losses(losses)
 
     def _for_evaluation(self, data: Any) -> Any:
-        return data
+        rows = self._table and self._table.alike(data._table if isinstance(data, Data) else data)
+        return _of_table(rows, self.batch_size) if rows else data
 
     def _state(self) -> dict[str, Any]:
-        return {}
+        return self._table.encoding.state() if self._table else {}
 
     def _load_state(self, state: dict[str, Any]) -> Data:
         """The data to go on with. Labs may share this one, so a change makes a copy."""
-        return self
+        rows = self._table and self._table.as_saved(state)
+        return self if rows is self._table else _of_table(rows, self.batch_size, self.shuffle)
+
+    def _repr_html_(self) -> str | None:
+        return self._table and self._table._repr_html_()
+
+
+def _of_table(rows: Any, batch_size: Any, shuffle: bool = True) -> Data:
+    validation = rows.validation and _of_table(rows.validation, batch_size)
+    data = Data(rows.x, rows.y, batch_size=batch_size, shuffle=shuffle, validation=validation)
+    data.rows, data._table = rows.rows, rows
+    data.features, data.classes = rows.encoding.features, rows.encoding.classes
+    return data
 
 
 def as_data(data: Any) -> Data | None:

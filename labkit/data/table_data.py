@@ -1,7 +1,8 @@
-"""`Data` made from a table, which remembers how, and so can answer about new tables."""
+"""The rows behind `Data.from_table`. They remember their encoding, to answer about new tables."""
 
 from __future__ import annotations
 
+import copy
 import html
 import os
 from collections.abc import Iterable, Mapping
@@ -15,7 +16,6 @@ import torch
 
 from labkit.data.cells import text_column
 from labkit.data.columns import Category, check_text, is_text
-from labkit.data.data import Data, whole_number
 from labkit.data.splits import stratified_split
 from labkit.data.table_encoding import Encoding, Losses, describe, learn_inputs, learn_target
 from labkit.data.table_sources import Source, listed, open_source
@@ -31,80 +31,65 @@ class _Report:
     notes: list[str]
 
 
-class TableData(Data):
+class TableRows:
     """Rows of a table, encoded for a model. `table` holds the same rows as they were read."""
-
-    batch_size: int
 
     def __init__(
         self,
         frame: pd.DataFrame,
         source: Source,
         encoding: Encoding,
-        batch_size: int,
-        validation: TableData | None = None,
+        validation: TableRows | None = None,
     ) -> None:
-        x, y = encoding.x(frame, source.place), encoding.y(frame, source.place)
-        super().__init__(x, y, batch_size=batch_size, validation=validation)
+        self.x, self.y = encoding.x(frame, source.place), encoding.y(frame, source.place)
         self.rows = torch.tensor(frame.index.to_numpy())  # positions in the whole table
         self.table = frame.set_axis(source.index[frame.index])
-        self.features, self.classes = encoding.features, encoding.classes
-        self._encoding = encoding
-        self._report = _Report(f"{len(frame):,} rows, {x.shape[1]:,} features", [], [])
+        self.encoding, self.validation = encoding, validation
+        self.report = self._plain_report()
 
-    def take(self, rows: Any) -> Data:
-        part = super().take(rows)
-        assert isinstance(part, TableData)
-        part.table = self.table.iloc[torch.arange(len(self))[rows].reshape(-1).numpy()]
-        part._report = _Report(f"{len(part):,} rows, {part.x.shape[1]:,} features", [], [])
+    def take(self, positions: np.ndarray) -> TableRows:
+        """What is displayed and predicted from. `Data` takes the rows of its own tensors."""
+        part = copy.copy(self)
+        part.table, part.rows = self.table.iloc[positions], self.rows[positions]
+        part.validation, part.report = None, part._plain_report()
         return part
 
-    def _encode(self, x: Any) -> Any:
+    def encode(self, x: Any) -> Any:
         if not _is_table(x):
-            return super()._encode(x)
+            return x
         source = open_source(x)
-        frame = self._encoding.select(source, with_targets=False)
-        return super()._encode(self._encoding.x(frame, source.place))
+        return self.encoding.x(self.encoding.select(source, with_targets=False), source.place)
 
-    def _check_losses(self, losses: Losses) -> None:
-        self._encoding.check_losses(losses)
-
-    def _decode(self, outputs: Any, x: Any, losses: Losses) -> Any:
+    def decode(self, outputs: Any, x: Any, losses: Losses) -> Any:
         if not _is_table(x):
             return outputs
-        answers = self._encoding.answers(outputs, losses)
+        answers = self.encoding.answers(outputs, losses)
         if len(answers) == 1:
             return next(iter(answers.values()))
         return pd.DataFrame(answers, index=x.index if isinstance(x, pd.DataFrame) else None)
 
-    def _for_evaluation(self, data: Any) -> Any:
-        """Another table must be scaled as the training rows were, not by its own figures."""
-        if isinstance(data, TableData) and data._encoding != self._encoding:
-            data = data.table
-        return _encoded(data, self._encoding, self.batch_size) if _is_table(data) else data
+    def alike(self, other: Any) -> TableRows | None:
+        """Another table, scaled as these rows were. None if it already is, or is no table."""
+        if isinstance(other, TableRows) and other.encoding != self.encoding:
+            other = other.table
+        return _encoded(other, self.encoding) if _is_table(other) else None
 
-    def _state(self) -> dict[str, Any]:
-        return self._encoding.state()
-
-    def _load_state(self, state: Mapping[str, Any]) -> Data:
+    def as_saved(self, state: Mapping[str, Any]) -> TableRows:
         """These rows under the saved scaling: the saved weights are right for no other."""
         saved = Encoding.from_state(state)
-        if saved == self._encoding:
+        if saved == self.encoding:
             return self
-        _check_same(saved, self._encoding)
-        data = self._encoded_with(saved)
-        if isinstance(self.validation, TableData):
-            data.validation = self.validation._encoded_with(saved)
-        return data
+        _check_same(saved, self.encoding)
+        rows = _encoded(self.table, saved)
+        rows.rows, rows.validation = self.rows, self.validation and self.validation.as_saved(state)
+        rows.report.notes.append("The columns are scaled as in the checkpoint that was loaded.")
+        return rows
 
-    def _encoded_with(self, encoding: Encoding) -> TableData:
-        data = _encoded(self.table, encoding, self.batch_size)
-        data.rows, data.shuffle = self.rows, self.shuffle
-        data._report.notes.append("The columns are scaled as in the checkpoint that was loaded.")
-        return data
+    def _plain_report(self) -> _Report:
+        return _Report(f"{len(self.rows):,} rows, {len(self.encoding.features):,} features", [], [])
 
     def __repr__(self) -> str:
-        report = self._report
+        report = self.report
         shown = report.columns[:SHOWN_COLUMNS]
         width = min(30, max((len(name) for name, _, _ in shown), default=0))
         rows = [f"  {name:<{width}}  {role:<8}  {done}" for name, role, done in shown]
@@ -115,7 +100,7 @@ class TableData(Data):
             row = "".join(f'<{tag} style="text-align:left">{html.escape(t)}</{tag}>' for t in texts)
             return f"<tr>{row}</tr>"
 
-        report = self._report
+        report = self.report
         rows = "".join(cells("td", column) for column in report.columns[:SHOWN_COLUMNS])
         head = cells("th", ["column", "role", "what was done"])
         table = f"<table><thead>{head}</thead><tbody>{rows}</tbody></table>" if rows else ""
@@ -132,10 +117,9 @@ def from_table(
     target: Any,
     *,
     categorical: Any = (),
-    batch_size: int = 32,
     validation: Any = 0.2,
     split_seed: int = 0,
-) -> TableData:
+) -> TableRows:
     """See `Data.from_table`."""
     table = open_source(source)
     targets = list(dict.fromkeys(table.find(name, "the target") for name in _names(target)))
@@ -152,7 +136,7 @@ def from_table(
             check_text(whole[name], table.place)
     frame = _with_targets(whole, targets)
 
-    if _is_table(validation) or isinstance(validation, TableData) or validation in (None, 0):
+    if _is_table(validation) or isinstance(validation, TableRows) or validation in (None, 0):
         held_out = np.zeros(len(frame), dtype=bool)
     else:
         held_out = _split(frame, targets, listed_labels, validation, split_seed)
@@ -167,13 +151,13 @@ def from_table(
 
     rest = None
     if held_out.any():
-        rest = TableData(frame[held_out], table, encoding, batch_size)
-    elif isinstance(validation, TableData):
-        rest = _encoded(validation.table, encoding, batch_size)
+        rest = TableRows(frame[held_out], table, encoding)
+    elif isinstance(validation, TableRows):
+        rest = _encoded(validation.table, encoding)
     elif _is_table(validation):
-        rest = _encoded(validation, encoding, batch_size)
-    data = TableData(training, table, encoding, batch_size, rest)
-    data._report = _report(data, frame, left_out, len(whole) - len(frame), table.notes)
+        rest = _encoded(validation, encoding)
+    data = TableRows(training, table, encoding, rest)
+    data.report = _report(data, frame, left_out, len(whole) - len(frame), table.notes)
     return data
 
 
@@ -198,11 +182,11 @@ def _with_targets(frame: pd.DataFrame, targets: list[str]) -> pd.DataFrame:
     return complete
 
 
-def _encoded(table: Any, encoding: Encoding, batch_size: int) -> TableData:
+def _encoded(table: Any, encoding: Encoding) -> TableRows:
     source = open_source(table)
     frame = encoding.select(source, with_targets=True)
     targets = [target.name for target in encoding.targets]
-    return TableData(_with_targets(frame, targets), source, encoding, batch_size)
+    return TableRows(_with_targets(frame, targets), source, encoding)
 
 
 def _split(
@@ -223,7 +207,7 @@ def _split(
         strata = ranks * min(QUANTILES, max(1, len(frame) // 5)) // len(frame)
         if frame[targets[0]].nunique() <= min(QUANTILES, len(frame) // 2):
             strata = ranks
-    held_out = stratified_split(strata, float(fraction), whole_number(seed, "split_seed", 0))
+    held_out = stratified_split(strata, float(fraction), seed)
     if not held_out.any():
         raise ValueError(
             f"No two of the {len(frame):,} rows share a value of {listed(targets)}, so none can "
@@ -250,12 +234,12 @@ def _check_same(saved: Encoding, own: Encoding) -> None:
 
 
 def _report(
-    data: TableData, frame: pd.DataFrame, left_out: dict[str, str], dropped: int, notes: list[str]
+    data: TableRows, frame: pd.DataFrame, left_out: dict[str, str], dropped: int, notes: list[str]
 ) -> _Report:
-    encoding = data._encoding
-    held_out = 0 if data.validation is None else len(data.validation)
+    encoding = data.encoding
+    held_out = 0 if data.validation is None else len(data.validation.rows)
     headline = (
-        f"{len(data):,} training rows, {held_out:,} validation rows, {dropped:,} dropped"
+        f"{len(data.rows):,} training rows, {held_out:,} validation rows, {dropped:,} dropped"
         f"{' for a missing target' if dropped else ''}; {len(encoding.features):,} features"
     )
     columns = [(c.name, "target", describe(c, frame[c.name], True)) for c in encoding.targets]

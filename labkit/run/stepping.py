@@ -300,15 +300,18 @@ class Stepping:
             self._call_back()
 
     def _call_back(self) -> None:
-        due, timeline = self._runner.due, self._runner.timeline
+        runner = self._runner
         try:
             self._calling_back = True
-            while due:
-                if (handle := due.pop(0)) in self._runner.callbacks:
-                    last = timeline.edits[-1:]
+            while runner.due:
+                if (handle := runner.due.pop(0)) in runner.callbacks:
+                    last = runner.timeline.edits[-1:]
                     handle._function(self)
-                    if timeline.edits[-1:] not in (last, []) and not self._runner.stopping:
-                        timeline.edits[-1]._made_by += (handle,)
+                    if self._trainer.parts.digests() != self._trainer.digests:
+                        with runner.session():  # it wrote to the model: record that now
+                            pass
+                    if runner.timeline.edits[-1:] not in (last, []) and not runner.stopping:
+                        runner.timeline.edits[-1]._made_by += (handle,)
         finally:
             self._calling_back = False
 

@@ -78,7 +78,7 @@ class Timeline:
         return count - bool(inside)
 
     def callbacks_ahead(self) -> list[Any]:
-        """After a rewind, those that had called `set` right here."""
+        """After a rewind, the callbacks that had made an edit right here."""
         stop = self.edits_before(self.trainer.iteration + 1) - self.first
         edits = self.edits[max(0, self.applied - self.first) : stop]
         return [handle for edit in edits for handle in edit._made_by]

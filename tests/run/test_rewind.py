@@ -137,10 +137,13 @@ def test_training_on_from_before_an_edit_uses_the_settings_of_then(edit):
 
 
 @pytest.mark.parametrize("iteration", [2, 3, 6])
-def test_training_on_from_where_a_callback_called_set_calls_it_again(iteration):
+@pytest.mark.parametrize(
+    "edit", [lambda lab: lab.set(lr=lab.lr / 2), lambda lab: lab.model[0].weight.data.mul_(0.9)]
+)
+def test_training_on_from_where_a_callback_made_an_edit_calls_it_again(iteration, edit):
     straight, lab, counted = noisy_lab(), noisy_lab(), []
     for each in (straight, lab):
-        each.every(lambda lab: lab.set(lr=lab.lr / 2), epochs=1)
+        each.every(edit, epochs=1)
     fitted(lab, 8).rewind(iteration)
     lab.every(lambda lab: counted.append(lab.iteration), epochs=1)
     assert_same_run(fitted(lab, 8 - iteration), fitted(straight, 8))
