@@ -13,6 +13,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.transforms import ScaledTranslation
 
 from labkit.charts.artists import PLAIN, Painter, number
@@ -49,7 +50,7 @@ def draw(charts: Sequence[Chart], title: str = "", dark: bool = False) -> Pictur
     figure = Picture(
         figsize=(width, sum(heights) + 0.3 * bool(title)),
         dpi=100,
-        layout="constrained",
+        layout=ConstrainedLayoutEngine(w_pad=0.09, h_pad=0.06),
         facecolor=painter.color("paper"),
     )
     FigureCanvasAgg(figure)
@@ -163,7 +164,7 @@ def _dress_axes(axes: Axes, chart: Chart, painter: Painter, inches: tuple[float,
             axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=7))
         else:
             whole = any(image.matrix for image in images) or (chart.timeline and bool(room))
-            axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
+            axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole))
         digits = 2 + max(1, int(np.log10(max(abs(low), abs(high)) / (high - low)) + 1))
         axis.set_major_formatter(partial(_tick_label, digits))
 

@@ -82,7 +82,8 @@ def image_grid(
         raise ValueError(f"image_grid got {count} pictures but {len(labels)} labels.")
     pitch = tall + (0.12 if labels is None else 0.5)
     room = 1.7 * options.get("width", 1) / options.get("height", 1)
-    columns = min(count, columns or math.ceil(math.sqrt(count * pitch * room)))
+    rows = math.ceil(count / math.ceil(math.sqrt(count * pitch * room)))
+    columns = min(count, columns or math.ceil(count / rows))
     left, top = np.arange(count) % columns * 1.12, np.arange(count) // columns * pitch
     limits = Image(images.reshape(count, -1), scale=scale).limits if shared else None
     marks: list[Any] = []
