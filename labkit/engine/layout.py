@@ -96,6 +96,10 @@ class Layout:
         names = (name for name in self.names if given.get(name) is not None)
         return self.gather(field, {name: self.checked(name, given[name]) for name in names})
 
+    def states(self) -> dict[str, dict[str, Any]]:
+        """Views of each member's updater state, by name."""
+        return {name: self.block_of[name].state_of(member) for name, member in self.members.items()}
+
     def state_dict(self) -> dict[str, dict[str, Any]]:
         """A copy of the state of each parameter that has had an update, by name."""
         states = dict(self.resting)
@@ -104,7 +108,7 @@ class Layout:
             if block.counts[name]:
                 state = copy_tree(block.state_of(member))
                 shape = tuple(member.parameter.shape)
-                states[name] = {"rule": _rule(block.updater), "shape": shape, "state": state}
+                states[name] = {"rule": rule_of(block.updater), "shape": shape, "state": state}
         return states
 
     def load_state_dict(self, states: Mapping[str, dict[str, Any]]) -> None:
@@ -112,12 +116,12 @@ class Layout:
         self.resting = {name: kept for name, kept in states.items() if name not in self.members}
         for name, member in self.members.items():
             block, kept = self.block_of[name], states.get(name, {})
-            fits = kept.get("rule") == _rule(block.updater)
+            fits = kept.get("rule") == rule_of(block.updater)
             fits = fits and kept["shape"] == tuple(member.parameter.shape)
             block.load_state(member, kept["state"] if fits else {})
 
 
-def _rule(updater: Updater) -> str:
+def rule_of(updater: Updater) -> str:
     rule = f"{type(updater).__name__} {updater.name}"
     if isinstance(updater, TorchOptimizer):  # a flag such as amsgrad changes what torch keeps
         rule += "".join(f" {key}" for key, value in updater.options.items() if value is True)

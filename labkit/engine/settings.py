@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,9 @@ class Settings:
                 raise unknown("setting", name, [*names[:-1], "device", "snapshot_bytes"])
         if "updater" in changes:
             changes = {"lr": None, **changes}
+        elif callable(self.lr) and isinstance(changes.get("lr"), Real):  # it is scaled, not lost
+            schedule = self.lr.value if isinstance(self.lr, Scaled) else self.lr
+            changes["lr"] = _rescaled(schedule, base_of(schedule), changes["lr"])
         return dataclasses.replace(self, **_tidy(changes))
 
     def differs_in_objective(self, other: Settings) -> bool:

@@ -23,7 +23,7 @@ FIELDS = {
 }
 FILLED_BY = {field: stage for stage, fields in FIELDS.items() for field in fields}
 PER_PARAMETER = ("gradients", "clipped", "regularized", "updates", "decayed")
-INSPECTED_ONLY = ("activation_gradients", "updater_state", "changes")
+INSPECTED_ONLY = ("activation_gradients", "changes")
 
 
 class Step:
@@ -77,6 +77,7 @@ class Step:
     _changes: Any = ()  # the edits to make on the way
     _merged: Any = None  # the fields of a batch that was run in pieces
     _together = False  # whether other workers take part in it
+    _before: Any = None  # a copy of the parameters, if the runner took one
     _rows = 1
     _recorder: Any = None
     _pairs: dict[str, Any]  # each output beside its target and mask
@@ -99,7 +100,7 @@ class Step:
             if not self.training and list(FIELDS).index(stage) > list(FIELDS).index("metrics"):
                 mend = "Evaluation ends after 'metrics'"
             elif name in INSPECTED_ONLY and "_engine" in vars(self):
-                mend = "A stage cannot read it; a watcher can, and so can lab.step()"
+                mend = "This stage cannot read it; a watcher can, and so can lab.step()"
             else:
                 mend = f"The last stage done is {self.stage!r}: call lab.advance({stage!r})"
             raise AttributeError(f"step.{name} is filled by the stage {stage!r}. {mend}.")

@@ -132,6 +132,8 @@ def adapt(name: str, function: Stage) -> Stage:
 
     def stage(step: Step) -> None:
         fields = vars(step)
+        if "updates" in fields:
+            _fill_late_fields(step, name)
         source, field = PASSES_ON.get(name, ("", ""))
         if field:
             passed = fields[field] = fields[source]
@@ -154,6 +156,15 @@ def adapt(name: str, function: Stage) -> Stage:
         tidy(step)
 
     return stage
+
+
+def _fill_late_fields(step: Step, stage: str) -> None:
+    """The built-in stages skip these two, which only the user's code reads."""
+    step.updater_state = step._engine.layout.states()
+    names = [name for name, _ in step._engine.settings.stages]
+    if names.index(stage) > names.index("apply") and step._before is not None:
+        now = step.parameters
+        step.changes = {name: now[name].detach() - step._before[name] for name in step.decayed}
 
 
 def tidy(step: Step) -> None:

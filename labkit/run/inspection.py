@@ -141,7 +141,7 @@ class Inspection:
             names = recorder.copies if recorder is not None else ()
             return {name: recorder.gradients[name] for name in names if name in recorder.gradients}
         if field == "updater_state":
-            return {name: layout.block_of[name].state_of(m) for name, m in layout.members.items()}
+            return layout.states()
         if field == "changes":
             now = step.parameters
             return {name: now[name].detach() - self.before[name] for name in step.decayed}

@@ -198,7 +198,7 @@ class Timeline:
                 "trace or fork. Stepping, editing, history, save and load work. To have them all, "
                 "pass the function that makes the generator, a list or a DataLoader."
             )
-        spans = self._spans(length)
+        spans, kinds = self._spans(length), {edit._kind for edit in self.edits}
         if spans == [[0, length]]:
             return "It can be rewound to any step."
         listed = [f"{start} to {stop}" if stop > start else str(start) for start, stop in spans]
@@ -206,8 +206,9 @@ class Timeline:
         reach = f"to the steps {', '.join(listed)}" if spans else "to no step"
         return (
             f"It can be rewound {reach}. Snapshots, of about {self.last_size:,} bytes each, and "
-            f"edits keep to snapshot_bytes={self.budget:,}: raise that in lk.Lab or lab.set. What "
-            "workers trained, or what came before a layer changed its shape, is not replayed."
+            f"edits keep to snapshot_bytes={self.budget:,}: raise that in lk.Lab or lab.set."
+            + " Steps that workers trained are not replayed." * ("workers" in kinds)
+            + " A layer that changed its shape cuts off the steps before." * ("model" in kinds)
         )
 
     def trim(self) -> None:

@@ -39,6 +39,8 @@ class Walk:
             trainer.iteration, trainer.epoch, trainer.cursor.batch
         )
         vars(self.step).update(_inspected=inspected, _checked=checked, _changes=list(changes))
+        if self.backup is not None:
+            self.step._before = self.backup["parameters"]
 
     @property
     def shown(self) -> InspectedStep:

@@ -227,3 +227,25 @@ def test_monitoring_an_unknown_figure_lists_the_known_ones():
     with refused("valid_loss", "val_loss", kind=(ValueError, KeyError)):
         lab.every(lk.EarlyStopping("valid_loss"), epochs=1)
         lab.fit(epochs=2, progress=False)
+
+
+def test_a_number_scales_a_schedule_that_was_set_as_the_rate():
+    lab = plain_lab()
+    lab.set(lr=lk.schedules.Exponential(0.2, 0.5))
+    fitted(lab, 2).set(lr=0)
+    fitted(lab, 1).set(lr=0.4)
+    assert fitted(lab, 1).history.values("lr").tolist() == [0.2, 0.1, 0, 0.05]
+    assert lab.lr == 0.4
+
+
+def test_a_stage_reads_the_updater_state_and_the_changes():
+    lab, seen = plain_lab(updater=lk.SGD(0.1, momentum=0.9)), []
+
+    def note(step):
+        seen.append((step.updater_state["0.bias"]["velocity"].clone(), step.changes["0.bias"]))
+
+    lab.stages.insert_after("apply", note)
+    lab.fit(steps=2, progress=False)
+    velocity, change = seen[1]
+    assert velocity.abs().sum() > 0
+    torch.testing.assert_close(change, -0.1 * velocity)
