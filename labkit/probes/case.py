@@ -17,7 +17,7 @@ from labkit.charts import Chart, Line, Rule
 from labkit.data.batches import Batch
 from labkit.data.trees import leaves
 from labkit.engine.step import Step
-from labkit.probes.findings import spans_decades
+from labkit.probes.findings import number, spans_decades
 from labkit.probes.guessing import constant_loss
 from labkit.probes.layers import norm
 from labkit.probes.sandbox import (
@@ -146,6 +146,12 @@ class Trial:
     def final(self) -> float:
         """The middle of the last three losses, so that one lucky step does not decide."""
         return float(np.median(self.losses[-3:])) if math.isfinite(self.losses[-1]) else math.inf
+
+    @property
+    def outcome(self) -> str:
+        return (
+            f"a loss of {number(self.final)}" if abs(self.final) < 1e6 else "a loss out of bounds"
+        )
 
     def line(self, label: str) -> Line:
         return Line(self.iterations, self.losses, label=label, dots=True)

@@ -151,8 +151,9 @@ def validation_leak(case: Case) -> Iterator[Finding]:
     if not widths:
         return
     copies, total, expected = 0, sum(map(len, held.values())), 0.0
+    measured = any(x.is_floating_point() for x in leaves(case.sample[0].x))
     for width in widths:
-        found, chance = _copies(held[width], train[width])
+        found, chance = _copies(held[width], train[width], measured)
         copies, expected = copies + found, expected + chance * len(held[width])
     if copies - expected < max(0.04 * total, 4 * math.sqrt(expected), 2):
         return
@@ -182,7 +183,7 @@ def _rows(case: Case, data: Any, most: int) -> dict[int, Tensor]:
     return {width: torch.cat(group)[:most] for width, group in groups.items()}
 
 
-def _copies(held: Tensor, train: Tensor) -> tuple[int, float]:
+def _copies(held: Tensor, train: Tensor, measured: bool) -> tuple[int, float]:
     """How many held rows have a copy, or a near one, in `train`; and the chance of that for each."""
     generator, width = torch.Generator().manual_seed(0), held.shape[1]
     spread = train.std(0) if width <= 32 else train.std().expand(width)
@@ -202,7 +203,8 @@ def _copies(held: Tensor, train: Tensor) -> tuple[int, float]:
         return (found.amin(1) <= near).double().mean().item()
 
     chance = share(own)
-    if not torch.equal(train, train.round()):
+    distinct = (train[:500].sort(0).values.diff(dim=0) != 0).sum(0)  # in each column
+    if measured and ((distinct >= 10).sum() >= 3 or distinct.max() > 100):
         # Measurements repeat only as often as their columns would if each were drawn on its own.
         rows = torch.randint(len(train), (300, width), generator=generator)
         chance = min(chance, share(distances(train.gather(0, rows))))

@@ -9,7 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from labkit.probes import check_data, check_layers, check_outcome, check_steps, check_wiring
+from labkit.probes import (
+    check_balance,
+    check_data,
+    check_finite,
+    check_layers,
+    check_learning,
+    check_rate,
+    check_wiring,
+)
 from labkit.probes.case import Case, mean_loss, sample_of
 from labkit.probes.findings import Confirmation, Diagnosis, Finding, Measure
 from labkit.probes.sandbox import fork_from, is_busy, is_moving, last_edit, sandbox
@@ -17,7 +25,7 @@ from labkit.run.guards import NonFiniteError
 from labkit.run.run import Run
 
 CHECKS = (
-    check_outcome.non_finite,
+    check_finite.non_finite,
     check_data.unscaled_inputs,
     check_data.validation_leak,
     check_data.class_imbalance,
@@ -30,11 +38,11 @@ CHECKS = (
     check_layers.saturated_units,
     check_layers.vanishing_gradients,
     check_layers.exploding_gradients,
-    check_steps.lr_too_high,
-    check_steps.lr_too_low,
-    check_steps.penalty_dominates,
-    check_steps.output_dominates,
-    check_outcome.generalization,
+    check_rate.lr_too_high,
+    check_rate.lr_too_low,
+    check_balance.penalty_dominates,
+    check_balance.output_dominates,
+    check_learning.generalization,
 )
 
 # Each can bring about those after it. The names with spaces are special cases of a code.

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from labkit.data.batches import Batch, count_rows
-from labkit.data.cursors import RowCursor, open_cursor
+from labkit.data.cursors import LoaderCursor, RowCursor, open_cursor
 from labkit.data.trees import copy_tree, leaves
 from labkit.engine.averaging import standing_in
 from labkit.engine.gradients import differentiate
@@ -113,7 +113,13 @@ class Sandbox:
         yield now
 
     def next_batch(self) -> Batch:
-        return self._trainer.cursor.batch()
+        """Of an iterator that is used up, the last batch that it gave."""
+        cursor = self._trainer.cursor
+        if isinstance(cursor, LoaderCursor) and not cursor.replayable and cursor._pass:
+            items = cursor._pass.ahead
+            if items.get(cursor.position, ...) is None and cursor.position - 1 in items:
+                return cursor._read(items[cursor.position - 1])
+        return cursor.batch()
 
     def batches(self, count: int, *, size: int | None = None, data: Any = None) -> list[Batch]:
         """Up to `count` batches of the training data, or of other `data`; always the same ones.
@@ -122,7 +128,7 @@ class Sandbox:
         """
         own = self._trainer.cursor
         if data is None and not own.replayable:
-            return [own.batch()]
+            return [self.next_batch()]
         cursor = open_cursor(self.lab.data if data is None else data)
         cursor.device, cursor.dtype = own.device, own.dtype
         if not cursor.replayable:  # evaluation keeps what it has read of an iterator

@@ -1,0 +1,189 @@
+"""A learning rate that is too high or too low, shown by trials at other rates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from labkit.charts import Chart, Line
+from labkit.engine.schedules import value_at
+from labkit.probes.case import TRIAL_STEPS, Case, Reading, Trial, matrices
+from labkit.probes.findings import Finding, number
+from labkit.probes.layers import norm
+
+CLEARLY = 0.15  # of `Case.scale`: a difference between two losses that is no accident
+BLOWN_UP = 5  # times the loss of knowing nothing
+
+
+def lr_too_high(case: Case) -> Iterator[Finding]:
+    """The evidence is that the same steps go clearly better at a tenth of the rate, or less."""
+    if not case.lr:
+        return
+    blow_up = _blow_up(case)
+    opening = f"The loss blew up at step {blow_up}. " * (blow_up is not None)
+    if not case.experiments:
+        if opening and np.isfinite(case.recorded).all():
+            chart = case.chart("Loss", Line(case.recorded))
+            yield _too_high(case, 0.1, f"{opening}It has not recovered.", chart, {})
+        return
+    # From the origin, as the damage may be past mending; from now, as the rate may be a floor.
+    for reading in dict.fromkeys([case.now] if case.doing_well else [case.origin, case.now]):
+        if trials := _calmer_trials(
+            case, reading, blew_up=bool(opening) and reading is case.origin
+        ):
+            factor = min(trials.keys() - {1}, key=lambda each: trials[each].final)
+            message = (
+                f"{opening}At lr={case.lr:g}, {TRIAL_STEPS} steps from step {reading.iteration} end "
+                f"with {trials[1].outcome}; at {case.lr * factor:.2g}, with {trials[factor].outcome}."
+            )
+            evidence = {"losses": {case.lr * k: trial.final for k, trial in trials.items()}}
+            finding = _too_high(case, factor, message, _trials(case, trials), evidence)
+            finding._since = reading.iteration if blow_up is None else blow_up
+            yield finding
+            return
+
+
+def _blow_up(case: Case) -> int | None:
+    """The step at which the loss went through the roof under these settings, if it stayed bad."""
+    first = case.origin.iteration if case.start else 0
+    since = case.recorded[first:]
+    if not len(since) or (case.now.skill() > 0.1 if case.constants else case.now.loss < since[0]):
+        return None
+    blown = np.flatnonzero(~(since <= _roof(case, since[0])))
+    return first + int(blown[0]) if len(blown) and blown[0] else None
+
+
+def _roof(case: Case, first: float) -> float:
+    return first + (BLOWN_UP - 1) * float(np.fmax(abs(first), case.scale))
+
+
+def _calmer_trials(case: Case, reading: Reading, blew_up: bool) -> dict[float, Trial]:
+    """The trials by their factor on the rate, if a lower one does clearly better."""
+    own = case.trial(reading)
+    first, wild = own.losses[0], own.peak > _roof(case, own.losses[0])
+    if not math.isfinite(first) or (case.in_phases and not wild):
+        return {}
+    reached, share = own.final, 0.5
+    if case.iteration - case.origin.iteration > TRIAL_STEPS:  # then a rough start is forgiven
+        reached, share = float(np.fmin(case.now.loss, case.trial(case.now).final)), 0.7
+    level = case.scale if case.constants else first  # from which progress is counted
+    if case.constants and reached < level / 4 and not blew_up:
+        return {}
+    lower = _lower_rates(case, reading)
+    best = min(lower.values(), key=lambda trial: trial.final)
+    outrun = min(reached, own.final) - best.final > CLEARLY * case.scale
+    outrun &= level - reached < share * (level - best.final)
+    wrecked = blew_up or (wild and reached > level - 0.1 * abs(level))
+    tamed = best.peak < _roof(case, first) and best.final <= first + 0.05 * abs(first)
+    return {1.0: own, **lower} if outrun or (wrecked and tamed) else {}
+
+
+def _lower_rates(case: Case, reading: Reading) -> dict[float, Trial]:
+    """A tenth, a hundredth, and so on while the loss keeps gaining by it."""
+    trials: dict[float, Trial] = {}
+    last, power = case.trial(reading), 0
+    for _ in range(5):
+        power += 2 if last.peak > 1e6 * abs(last.losses[0]) and power else 1
+        trial = trials[10.0**-power] = case.trial(reading, 10.0**-power)
+        calm = trial.peak < trial.losses[0] + max(abs(trial.losses[0]), case.scale)
+        if (
+            calm
+            and (power > 1 or trial.final > last.final)
+            and not trial.final < last.final - CLEARLY * case.scale
+        ):
+            break
+        last = trial
+    return trials
+
+
+def _too_high(case: Case, factor: float, message: str, chart: Chart, evidence: dict) -> Finding:
+    assert case.lr is not None
+    advice = "Lower the rate. If the loss blew up, first rewind to before that."
+    mend, evidence = {"lr": float(f"{case.lr * factor:.2g}")}, {"lr": case.lr, **evidence}
+    return Finding("lr-too-high", "the updater", message, advice, evidence, chart, mend=mend)
+
+
+def lr_too_low(case: Case) -> Iterator[Finding]:
+    """The evidence is that the weights hardly move, and a far higher rate does far more."""
+    if case.lr is None or case.doing_well or case.in_phases or not math.isfinite(case.now.loss):
+        return
+    origin, now = case.origin, case.now
+    done = case.iteration - origin.iteration
+    if not case.experiments or not case.lr:
+        moved = max(_moved(origin, now, name) for name in matrices(now.weights))
+        if (done >= 100 and moved < 1e-5 * done**0.5 and not now.skill() > 0.05) or _rates(
+            case
+        ) == [0]:
+            message = f"At lr={case.lr:g}, the weights have moved by {moved:.0e} of their size."
+            chart = case.chart("Loss", Line(case.recorded))
+            yield _too_low(case.lr, None, message, chart, {"moved": moved})
+        return
+    own = case.trial(origin)
+    peak = max([own.rate, *case.rates[origin.iteration :]])
+    if not own.ratios or max(_rates(case)) > 3 * peak and max(_rates(case)) > 1e-5:
+        return  # it is warming up
+    ratio, patient = float(np.median(list(own.ratios.values()))), done >= 200
+    if not 0 < ratio < (1e-3 if patient else 1.5e-4):
+        return
+    least = max(2, math.ceil(math.log10(3e-4 / ratio)))
+    trials = {10.0**power: case.trial(origin, 10.0**power) for power in range(least, least + 3)}
+    factor = min(trials, key=lambda each: trials[each].final)
+    gain = own.losses[0] - trials[factor].final
+    pace = (
+        (origin.loss - now.loss) / done
+        if done > TRIAL_STEPS
+        else (own.losses[0] - own.losses[-1]) / TRIAL_STEPS
+    )
+    outrun = gain > case.scale / 20 and pace * max(done, 300) < gain / 5
+    frozen = max(own.ratios.values()) < 1e-5 and not now.skill() > 0.05 and bool(case.constants)
+    if frozen or (outrun and (patient or factor > 100)):
+        message = f"At lr={case.lr:g}, a step moves the weights by {ratio:.0e} of their size."
+        if outrun:
+            message += (
+                f" In {TRIAL_STEPS} steps the loss goes from {number(own.losses[0])} to "
+                f"{number(own.final)}; at {case.lr * factor:.2g}, to {number(trials[factor].final)}."
+            )
+        trials = {1.0: own, **trials}
+        evidence = {"ratio": ratio, "losses": {case.lr * k: t.final for k, t in trials.items()}}
+        better = case.lr * (factor if outrun else 10.0**least)
+        yield _too_low(case.lr, better, message, _trials(case, trials), evidence)
+
+
+def _too_low(
+    lr: float, better: float | None, message: str, chart: Chart, evidence: dict
+) -> Finding:
+    advice = "Raise the rate. lab.find_lr() suggests one."
+    mend = {} if better is None else {"lr": float(f"{better:.2g}")}
+    return Finding(
+        "lr-too-low", "the updater", message, advice, {"lr": lr, **evidence}, chart, mend=mend
+    )
+
+
+def _rates(case: Case) -> list[float]:
+    """The rates that the updaters have now, or will have later."""
+    given = case.settings["updater"]
+    rates = [updater.lr for updater in (given.values() if isinstance(given, dict) else [given])]
+    epoch, found = case.box.present["epoch"], set()
+    for rate in rates:
+        for ahead in (0, 3, 10, 30, 100, 300, 1000, 3000) if rate is not None else ():
+            try:
+                found.add(value_at(rate, case.iteration + ahead, epoch + ahead // 30))
+            except (ValueError, IndexError, ArithmeticError):  # a schedule may end
+                break
+    return sorted(found)
+
+
+def _moved(before: Reading, after: Reading, name: str) -> float:
+    old = before.weights.get(name, after.weights[name])
+    return norm(after.weights[name] - old) / (norm(old) or 1)
+
+
+def _trials(case: Case, trials: dict[float, Trial]) -> Chart:
+    lines = [trial.line(f"lr={(case.lr or 0) * k:.2g}") for k, trial in trials.items()]
+    chart = case.chart("Trials at other rates", *lines)
+    first = trials[1.0].losses[0]
+    if first > 0 and max(max(trial.losses) for trial in trials.values()) > 1e3 * first:
+        chart.y_range = (None, 1e3 * first)
+    return chart
