@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from labkit.engine.patterns import name_of
+from labkit.run.inspection import Inspection
+from labkit.run.trainer import Trainer
 
 
 @dataclass(eq=False)
@@ -41,6 +44,41 @@ def add_hook(among: list[Handle], function: Any, when: str, every: int, by_stage
             return handle
     among.append(handle)
     return handle
+
+
+def look(trainer: Trainer, function: Callable[[Any], Any], shown: Any) -> Any:
+    """Call the user's function so that it cannot disturb the run, even by calling the model."""
+    parts, interrupts = trainer.parts, trainer.interrupts
+    was_open, interrupts.open = interrupts.open, False
+    buffers = parts.copy_buffers()
+    try:
+        with trainer.streams.aside(), interrupts.allowed() if was_open else nullcontext():
+            return function(shown)
+    finally:
+        parts.put(buffers)
+        parts.set_modes(parts.modes)
+        interrupts.open = was_open
+
+
+def call_watchers(
+    trainer: Trainer, watchers: list[Handle], stage: str, inspection: Inspection
+) -> bool:
+    """Call those that are due, and tell whether they wrote to the model's parameters."""
+    shown = inspection.shown
+    due = [w for w in watchers if w._when == stage and shown.iteration % w._every == 0]
+    if not due:
+        return False
+    parameters, stamps = trainer.parts.parameters.values(), inspection.stamps()
+    versions = [parameter._version for parameter in parameters]
+    for watcher in due:
+        look(trainer, watcher._function, shown)
+    if touched := inspection.touched(stamps):
+        trainer.engine.warn_once(
+            "watcher",
+            f"A watcher changed step.{touched[0]}, which has no effect on training: watchers read "
+            f"a copy. To write, use lab.stages.insert_after({stage!r}, fn).",
+        )
+    return versions != [parameter._version for parameter in parameters]
 
 
 def _identity(function: Any) -> Any:

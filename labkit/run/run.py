@@ -20,6 +20,7 @@ from labkit.run.custom_stages import Listed, Stages
 from labkit.run.devices import choose_device
 from labkit.run.explain import Blocks
 from labkit.run.forks import check_independent, fork_runner
+from labkit.run.hooks import look
 from labkit.run.inspection import InspectedStep
 from labkit.run.model_state import copy_model
 from labkit.run.stepping import Stepping
@@ -175,7 +176,7 @@ class Run(Stepping):
         trainer, replay, results = self._trainer, self._runner.replay, {}
         with self._runner.session(), self._runner.suspended(), replay.excursion():
             for iteration in sorted(set(wanted)):
-                results[iteration] = self._runner.look(fn, replay.visit(int(iteration)))
+                results[iteration] = look(trainer, fn, replay.visit(int(iteration)))
                 trainer.interrupts.deliver()
         return [results[iteration] for iteration in wanted]
 

@@ -13,7 +13,7 @@ from labkit.engine.settings import Settings
 from labkit.run.evaluation import evaluate
 from labkit.run.guards import NonFiniteError, Tripped, all_finite
 from labkit.run.history import History
-from labkit.run.hooks import Handle
+from labkit.run.hooks import Handle, call_watchers, look
 from labkit.run.inspection import Inspection
 from labkit.run.model_state import copy_of
 from labkit.run.recovery import STANDS, explain_earlier, explain_now, go_back
@@ -154,7 +154,7 @@ class Runner:
                 raise
             self.commit(walk)
             if until is not None:
-                self.stopping |= bool(self.look(until, walk.shown))
+                self.stopping |= bool(look(trainer, until, walk.shown))
             self.validate()
             if time.perf_counter() >= deadline:
                 return
@@ -229,36 +229,8 @@ class Runner:
         losses = self.history._epochs.arrays.get("val_loss")
         self.owes_validation = at_end and (losses is None or math.isnan(losses[len(ends) - 1]))
 
-    def look(self, function: Callable[[Any], Any], shown: Any) -> Any:
-        """Call the user's function so that it cannot disturb the run, even by calling the model."""
-        trainer, parts = self.trainer, self.trainer.parts
-        was_open, trainer.interrupts.open = trainer.interrupts.open, False
-        buffers = parts.copy_buffers()
-        try:
-            with trainer.streams.aside():
-                with trainer.interrupts.allowed() if was_open else nullcontext():
-                    return function(shown)
-        finally:
-            parts.put(buffers)
-            parts.set_modes(parts.modes)
-            trainer.interrupts.open = was_open
-
     def tell_watchers(self, stage: str, inspection: Inspection) -> None:
-        trainer, shown = self.trainer, inspection.shown
-        due = [w for w in self.watchers if w._when == stage and shown.iteration % w._every == 0]
-        if not due:
-            return
-        parameters, stamps = trainer.parts.parameters.values(), inspection.stamps()
-        versions = [parameter._version for parameter in parameters]
-        for watcher in due:
-            self.look(watcher._function, shown)
-        self._meddled |= versions != [parameter._version for parameter in parameters]
-        if touched := inspection.touched(stamps):
-            trainer.engine.warn_once(
-                "watcher",
-                f"A watcher changed step.{touched[0]}, which has no effect on training: watchers "
-                f"read a copy. To write, use lab.stages.insert_after({stage!r}, fn).",
-            )
+        self._meddled |= call_watchers(self.trainer, self.watchers, stage, inspection)
 
     @contextmanager
     def guarded(self, walk: Walk) -> Iterator[None]:
