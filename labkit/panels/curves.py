@@ -83,7 +83,7 @@ def each_step(lab: Run, name: str) -> Curve:
 
 
 def trend(lab: Run, name: str) -> Curve:
-    """A column's moving mean. It never reaches across an edit, or an effect would precede its cause.
+    """A column's moving mean. It stops at each edit, or an effect would precede its cause.
 
     The window is narrow at the start and after an edit, where curves are steep.
     """

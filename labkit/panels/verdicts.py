@@ -160,7 +160,7 @@ def survey(
 
 def in_own_units(lab: Run, output: str, verdict: Verdict) -> dict[str, Verdict]:
     """A table's numeric targets were scaled for training. Here each is itself again, by name."""
-    encoding = getattr(lab.data, "_encoding", None)
+    encoding = lab.data._table.encoding if lab.data and lab.data._table else None
     if encoding is None or encoding.classes or verdict.classes or output != "output":
         return {output: verdict}
     predicted, true, counted = (part.reshape(len(part), -1).T for part in verdict[1:])
