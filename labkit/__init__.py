@@ -33,7 +33,7 @@ _LAZY = {
     "parsing": "labkit.parsing",
     "probes": "labkit.probes",
     "compare": "labkit.panels:compare",
-    "sweep": "labkit.experiments.sweep:sweep",
+    "sweep": "labkit.sweeping:sweep",
     "TensorBoard": "labkit.run.tensorboard:TensorBoard",
 }
 

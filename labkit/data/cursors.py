@@ -79,8 +79,8 @@ class RowCursor(Cursor):
     def forget(self) -> None:
         self._ahead, self._reach = {}, 1
 
-    def _read_ahead(self) -> None:
-        """Gather many batches with one call, and more each time, where that changes no bit."""
+    def order(self) -> tuple[Tensor, Tensor]:
+        """This epoch's positions in the arrays, and the numbers of those rows."""
         if self.offset == 0:
             self.epoch_seed = self.seed  # a new seed waits for a new epoch
         key = (self.epoch_seed, self.epoch, self.device)
@@ -90,6 +90,11 @@ class RowCursor(Cursor):
                 generator = torch.Generator().manual_seed(derive_seed(*key[:2]))
                 order = torch.randperm(self.size, generator=generator)
             self._order = (key, self._beside_arrays(order), self.rows[order])
+        return self._order[1:]
+
+    def _read_ahead(self) -> None:
+        """Gather many batches with one call, and more each time, where that changes no bit."""
+        positions, rows = self.order()
         start, size = self.offset, self.batch_size
         arrays = [array for array in self._arrays()[0] if array is not None]
         # Rounding may depend on where in memory a batch starts.
@@ -97,7 +102,7 @@ class RowCursor(Cursor):
         count = min(self._reach, (self.size - start) // size - 1, BYTES_AHEAD // (sum(sizes) or 1))
         several = count > 1 and arrays and not any(nbytes % 64 for nbytes in sizes)
         span = slice(start, start + count * size if several else self._end())
-        batch = self._gather(self._order[1][span], self._order[2][span].clone())
+        batch = self._gather(positions[span], rows[span].clone())
         self._ahead, self._reach = {start: batch}, min(4 * self._reach, 64)
         if several:
             parts = [[None] * count if p is None else p.unsafe_split(size) for p in batch]

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_PLAIN = frozenset({int, float, bool, str, type(None)})  # ruled out faster than by isinstance
+
 
 def map_tree(function: Callable[[Tensor], Any], tree: Any) -> Any:
     """The same structure, with `function` applied to every tensor in it."""
@@ -26,7 +28,10 @@ def leaves(tree: Any) -> Iterator[Tensor]:
         yield tree
     elif isinstance(tree, (Mapping, tuple, list)):
         for value in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from leaves(value)
+            if type(value) is Tensor:
+                yield value
+            elif type(value) not in _PLAIN:
+                yield from leaves(value)
 
 
 def copy_tree(tree: Any) -> Any:

@@ -63,6 +63,10 @@ class Block:
             out = updates.buffers[self.buffer][start:stop]
             self._views[key] = source[start:stop], State(**tensors, out=out)
         gradient, state = self._views[key]
+        self.follow_rule(gradient, state, t, options)
+
+    def follow_rule(self, gradient: Tensor, state: State, t: int, options: dict[str, Any]) -> None:
+        """Leave update number `t` in `state.out`."""
         vars(state)["t"] = t
         if "maximize" not in options and self.updater._options.get("maximize"):
             gradient = -gradient

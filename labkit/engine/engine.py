@@ -56,7 +56,7 @@ class Engine:
         self._options: dict[int, dict[str, Any]] = {
             id(block.updater): block.updater._at(0, 0)
             for block in self.layout.blocks
-            if not any(map(_is_scheduled, block.updater.options.values()))
+            if not any(map(is_scheduled, block.updater.options.values()))
         }
         if old is not None:
             self.layout.load_state_dict(old.layout.state_dict())
@@ -164,5 +164,5 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     return tensors[0].device if tensors else torch.device("cpu"), (*floats, torch.float32)[0]
 
 
-def _is_scheduled(option: Any) -> bool:
+def is_scheduled(option: Any) -> bool:
     return callable(option) or isinstance(option, tuple) and any(map(callable, option))

@@ -17,18 +17,21 @@ FALLING = r"loss|error|penalty|perplexity|entropy|huber|hinge|(^|_)(r?mse|mae|ce
 RISING = r"acc|top_?\d|f1|fbeta|precision|recall|auc|auroc|score|iou|bleu|(^|_)(uas|las|r2)(_|$)"
 
 
+def sign_of(name: str, mode: str | None) -> int:
+    """1 for a figure that should fall, and -1 for one that should rise."""
+    if mode is None:
+        guesses = (("min", FALLING), ("max", RISING))
+        mode = next((m for m, pattern in guesses if re.search(pattern, str(name).lower())), None)
+    if mode not in ("min", "max"):
+        raise ValueError(f"Say whether {name!r} should fall or rise: mode='min' or mode='max'.")
+    return 1 if mode == "min" else -1
+
+
 class _Monitor:
     """Follows one figure. It reads the history, so that a rewind or a load does not confuse it."""
 
     def __init__(self, name: str, mode: str | None, margin: float = 0) -> None:
-        if mode is None:
-            guesses = (("min", FALLING), ("max", RISING))
-            mode = next(
-                (m for m, pattern in guesses if re.search(pattern, str(name).lower())), None
-            )
-        if mode not in ("min", "max"):
-            raise ValueError(f"Say whether {name!r} should fall or rise: mode='min' or mode='max'.")
-        self.name, self.sign, self.margin = name, 1 if mode == "min" else -1, margin
+        self.name, self.sign, self.margin = name, sign_of(name, mode), margin
         self._between: dict[int, float] = {}  # measured in the middle of an epoch
 
     def read(self, lab: Run) -> tuple[int | None, list[int]]:
