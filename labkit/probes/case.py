@@ -106,7 +106,7 @@ class Reading:
 
     @cached_property
     def head_gradients(self) -> dict[str, float]:
-        """The norm of each weighted loss's gradient, on the parameters that several of them reach."""
+        """The norm of each weighted loss's gradient, on the parameters that several reach."""
         box, batches = self.case.box, self.case.sample[:3]
         box.restore(self.state)
         squares: dict[str, dict[str, float]] = {head.name: {} for head in self.heads}
@@ -141,6 +141,7 @@ class Trial:
     rate: float = 0.0  # the largest
     ratios: dict[str, float] = field(default_factory=dict)  # of each last update to its weight
     weights: dict[str, Tensor] = field(default_factory=dict)  # at the end
+    dead: dict[Any, float] = field(default_factory=dict)  # as `Listener.dead`, at the end
 
     @property
     def final(self) -> float:
@@ -278,6 +279,11 @@ class Case:
             trial.peak = max(trial.peak, data_loss(step).item())
             trial.rate = max(trial.rate, step.lr or 0)
         assert step is not None
+        listener = Listener(box.model)
+        for batch in sample:
+            with listener.listening(), torch.no_grad():
+                box.forward(batch, stop="forward")
+        trial.dead = listener.dead
         trial.weights = {name: p.detach().clone() for name, p in box.parameters.items()}
         sizes = {name: norm(step.parameters[name]) for name in matrices(step.updates)}
         trial.ratios = {n: norm(step.updates[n]) / size for n, size in sizes.items() if size}

@@ -171,7 +171,7 @@ def validation_leak(case: Case) -> Iterator[Finding]:
 def _rows(case: Case, data: Any, most: int) -> dict[int, Tensor]:
     """Inputs as [rows, values], grouped by width: a loader may pad each batch differently."""
     groups: dict[int, list[Tensor]] = {}
-    in_arrays = (case.lab.data if data is None else data).x is not None
+    in_arrays = getattr(data or case.lab.data, "x", None) is not None
     batches: list[Batch] = case.box.batches(
         math.ceil(most / 500) if in_arrays else 64, size=500 if in_arrays else None, data=data
     )
@@ -184,7 +184,7 @@ def _rows(case: Case, data: Any, most: int) -> dict[int, Tensor]:
 
 
 def _copies(held: Tensor, train: Tensor, measured: bool) -> tuple[int, float]:
-    """How many held rows have a copy, or a near one, in `train`; and the chance of that for each."""
+    """How many held rows have a copy or a near one in `train`, and each one's chance of that."""
     generator, width = torch.Generator().manual_seed(0), held.shape[1]
     spread = train.std(0) if width <= 32 else train.std().expand(width)
     projection = torch.randn(width, 16, generator=generator) / spread.where(spread > 0, 1)[:, None]

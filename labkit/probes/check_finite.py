@@ -65,7 +65,8 @@ def _in_data(data: Any, positions: list[int], part: str) -> Finding:
 
 
 def _failure(case: Case, error: NonFiniteError, suspects: list[int]) -> Finding:
-    step, rows = error.step, []
+    step = error.step
+    rows: list[int] = []
     for tensor in leaves(
         [vars(step).get(field) for field in ("inputs", "targets", "outputs", "losses")]
     ):
@@ -82,8 +83,8 @@ def _failure(case: Case, error: NonFiniteError, suspects: list[int]) -> Finding:
         "Fill or drop those values."
         if in_data
         else (
-            "If the loss was growing, lower the rate or clip. If not, look there for a log, a root or "
-            "a division that can meet zero."
+            "If the loss was growing, lower the rate or clip. If not, look there for a log, a "
+            "root or a division that can meet zero."
         )
     )
     marks = Line(case.recorded), Rule(x=error.iteration, label="not finite")

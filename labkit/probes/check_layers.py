@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +63,7 @@ def identical_units(case: Case, reading: Reading, blatant: bool) -> Finding | No
                 continue
         message = (
             f"{copies:.0%} of the units in {name!r} have the same weights as another. Units that "
-            "compute the same get the same gradient, and so the layer acts like a much narrower one."
+            "compute the same get the same gradient, so the layer acts like a much narrower one."
         )
         advice = "Start the weights at random, as torch's layers do by default."
         image = Image(weight.flatten(1).real, scale="diverging", label="weight")
@@ -88,6 +89,8 @@ def dead_units(case: Case, reading: Reading, blatant: bool) -> Finding | None:
     layers = [u for u in reading.listener.units.values() if u.kind in OFF_BELOW]
     layers = [u for u in layers if u.count >= FEWEST_SAMPLES * len(u.peaks)]
 
+    blatant = blatant and not (killed_by_rate(case) and reading is case.now)
+
     def is_dead(units: Units) -> bool:
         limit = min(0.5 + 1.25 / math.sqrt(len(units.peaks)), 0.99)
         return units.dead > max(limit, 0.9 if blatant else 0.6)
@@ -102,6 +105,17 @@ def dead_units(case: Case, reading: Reading, blatant: bool) -> Finding | None:
     chart = _shares("Dead units", layers, [each.dead for each in layers])
     evidence = {"layer": units.layer, "share": units.dead}
     return Finding("dead-units", units.where, message, advice, evidence, chart)
+
+
+def killed_by_rate(case: Case) -> bool:
+    """Whether most of a layer has died, which a tenth of the rate spares at no cost in loss."""
+    before, now = case.origin.listener.dead, case.now.listener.dead
+    died = [key for key, share in now.items() if share > max(0.5, before.get(key, 1) + 0.3)]
+    if not (died and case.experiments and case.lr):
+        return False
+    own, lower = case.trial(case.origin), case.trial(case.origin, 0.1)
+    spared = any(lower.dead.get(key, 1) < own.dead.get(key, 0) - 0.25 for key in died)
+    return spared and lower.final < own.final
 
 
 @lasting
@@ -156,8 +170,11 @@ def exploding_gradients(case: Case, reading: Reading, blatant: bool) -> Finding 
     weight = reading.weights[last]
     own = max(1, norm(weight) / math.sqrt(min(weight.shape[0], weight[0].numel())))
     growth = max(gains[last], *(gains[name] / own for name in inner))
-    if not EXPLODED * max(1, _target_size(reading)) < growth < math.inf:
+    if not growth > EXPLODED * max(1, _target_size(reading)):
         return None
+    fed = (x.nan_to_num(0, 0, 0) for x in reading.listener.inputs.values() if x is not None)
+    if growth == math.inf and max(map(norm, (x * 1.0 for x in fed)), default=0) < 1e12:
+        return None  # no overflow, but something like the root of a negative number
     worst = max(gains, key=gains.__getitem__)
     message = (
         f"A gradient of size 1 at the outputs has grown to {number(gains[worst])} when it reaches "
@@ -173,6 +190,41 @@ def exploding_gradients(case: Case, reading: Reading, blatant: bool) -> Finding 
         mend={} if case.settings["clip"] else {"clip": Clip(norm=1.0)},
         _rank="" if growth > 30 * EXPLODED else "steep gradients",
     )
+
+
+def forgetting(case: Case) -> Iterator[Finding]:
+    """Gradients that vanish through time. Sound runs have them too, so ask only of a stuck one."""
+    box = case.box
+    nudges: dict[nn.Module, Tensor] = {}  # zeros added to the inputs, to take the gradient
+    box.restore(box.present)
+
+    def nudge(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
+        if isinstance(module, nn.RNNBase) and inputs and isinstance(inputs[0], Tensor):
+            zeros = nudges.setdefault(module, torch.zeros_like(inputs[0], requires_grad=True))
+            return (inputs[0] + zeros, *inputs[1:]) if zeros.shape == inputs[0].shape else None
+        return None
+
+    with nn.modules.module.register_module_forward_pre_hook(nudge):
+        loss = box.forward(case.sample[0]).loss
+    for name, module in box.model.named_modules():
+        if module in nudges and nudges[module].ndim == 3 and loss.requires_grad:
+            (gradient,) = torch.autograd.grad(
+                loss, nudges[module], retain_graph=True, materialize_grads=True
+            )
+            sizes = [norm(part) for part in gradient.unbind(1 if module.batch_first else 0)]
+            if len(sizes) >= 25 and sizes[0] < VANISHED**2 * sizes[-1]:
+                message = (
+                    f"Over {len(sizes)} positions the gradient shrinks to under a millionth, so "
+                    "nothing can be learned from the start of a sequence."
+                )
+                advice = "Use an LSTM with a larger forget bias, attention, or shorter sequences."
+                chart = Chart("Gradient by position", Line(sizes), x="position", log_y=True)
+                yield Finding(
+                    "vanishing-gradients",
+                    f"layer {name!r}",
+                    *(message, advice, {"by_position": sizes}, chart),
+                    _rank="later vanishing-gradients",
+                )
 
 
 def _target_size(reading: Reading) -> float:

@@ -17,6 +17,7 @@ from labkit.engine.step import Step
 from labkit.engine.updaters import Adam
 from labkit.probes.case import Case, mean_loss, sample_of
 from labkit.probes.check_data import error_rate
+from labkit.probes.check_layers import forgetting
 from labkit.probes.findings import Finding, Measure, number
 from labkit.probes.guessing import constant_loss
 from labkit.probes.sandbox import Sandbox, heads_of, rows_of
@@ -51,11 +52,10 @@ def generalization(case: Case) -> Iterator[Finding]:
         return
     for fit in _fits(case):
         if case.iteration >= (FEWEST_STEPS if case.experiments else LONG):
-            if fit.train > 1 - LEARNED:
-                if not fit.val < 1 - 2 * LEARNED and not _has_only_begun(case, fit):
-                    yield _nothing_to_learn(case, fit, by_heart=False)
-            elif _learns_by_heart(case, fit):
-                yield _nothing_to_learn(case, fit, by_heart=True)
+            by_heart = fit.train < 1 - LEARNED
+            if _learns_by_heart(case, fit) if by_heart else _is_stuck(case, fit):
+                yield _nothing_to_learn(case, fit, by_heart)
+                yield from forgetting(case)
         if fit.held and _overfits(fit):
             yield _overfitting(case, fit)
 
@@ -99,13 +99,15 @@ def _overfits(fit: Fit) -> bool:
     return wide and lasts and not fit.more_errors < 0.07 and fit.train < 0.6 * min(fit.val, 1.2)
 
 
-def _has_only_begun(case: Case, fit: Fit) -> bool:
+def _is_stuck(case: Case, fit: Fit) -> bool:
     """Many runs idle near the constant guess for a while, and then fall."""
-    if case.iteration >= LONG:
+    if fit.val < 1 - 2 * LEARNED:
         return False
+    if case.iteration >= LONG:
+        return True
     if len(case.pool) < 4 and not fit.held:
-        return case.iteration < 100 or case.trial(case.now).final < (1 - LEARNED) * case.scale
-    return _held_out_trial(case, fit)[0]
+        return case.iteration >= 100 and case.trial(case.now).final > (1 - LEARNED) * case.scale
+    return not _held_out_trial(case, fit)[0]
 
 
 def _learns_by_heart(case: Case, fit: Fit) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from labkit.charts import Chart, Line
 from labkit.engine.schedules import value_at
 from labkit.probes.case import TRIAL_STEPS, Case, Reading, Trial, matrices
+from labkit.probes.check_layers import killed_by_rate
 from labkit.probes.findings import Finding, number
 from labkit.probes.layers import norm
 
@@ -29,15 +30,17 @@ def lr_too_high(case: Case) -> Iterator[Finding]:
             yield _too_high(case, 0.1, f"{opening}It has not recovered.", chart, {})
         return
     # From the origin, as the damage may be past mending; from now, as the rate may be a floor.
-    for reading in dict.fromkeys([case.now] if case.doing_well else [case.origin, case.now]):
-        if trials := _calmer_trials(
-            case, reading, blew_up=bool(opening) and reading is case.origin
-        ):
+    kills = killed_by_rate(case)
+    for reading in [case.now] if case.doing_well and not kills else [case.origin, case.now]:
+        blew_up = bool(opening) and reading is case.origin
+        trials = {k: case.trial(reading, k) for k in (1, 0.1)} if kills else {}
+        if trials := _calmer_trials(case, reading, blew_up) or trials:
             factor = min(trials.keys() - {1}, key=lambda each: trials[each].final)
             message = (
-                f"{opening}At lr={case.lr:g}, {TRIAL_STEPS} steps from step {reading.iteration} end "
-                f"with {trials[1].outcome}; at {case.lr * factor:.2g}, with {trials[factor].outcome}."
-            )
+                f"{opening}At lr={case.lr:g}, {TRIAL_STEPS} steps from step {reading.iteration} "
+                f"end with {trials[1].outcome}; at {case.lr * factor:.2g}, with "
+                f"{trials[factor].outcome}."
+            ) + " The higher rate also kills units that the lower one spares." * kills
             evidence = {"losses": {case.lr * k: trial.final for k, trial in trials.items()}}
             finding = _too_high(case, factor, message, _trials(case, trials), evidence)
             finding._since = reading.iteration if blow_up is None else blow_up
@@ -143,7 +146,8 @@ def lr_too_low(case: Case) -> Iterator[Finding]:
         if outrun:
             message += (
                 f" In {TRIAL_STEPS} steps the loss goes from {number(own.losses[0])} to "
-                f"{number(own.final)}; at {case.lr * factor:.2g}, to {number(trials[factor].final)}."
+                f"{number(own.final)}; at {case.lr * factor:.2g}, to "
+                f"{number(trials[factor].final)}."
             )
         trials = {1.0: own, **trials}
         evidence = {"ratio": ratio, "losses": {case.lr * k: t.final for k, t in trials.items()}}

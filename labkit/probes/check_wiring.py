@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,10 @@ from labkit.probes.findings import Finding, number, quoted
 from labkit.probes.guessing import class_axis, loss_of_guess
 from labkit.probes.sandbox import gradients_of, loss_of_output, rows_of
 
-RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "Permute", "Transpose", "Select", "Slice")
-RESHAPES += ("Unsafe", "Clone", "ToCopy", "Alias")
+RESHAPES = (
+    *("View", "Squeeze", "Unsqueeze", "Reshape", "Permute", "Transpose", "Select", "Slice"),
+    *("Unsafe", "Clone", "ToCopy", "Alias"),
+)
 
 
 def double_softmax(case: Case) -> Iterator[Finding]:
@@ -147,7 +150,7 @@ def _has_moved(case: Case, name: str) -> bool:
 
 
 def _silent(case: Case) -> list[str]:
-    """A zero is no fault if it passes: behind a layer that starts at zero, or once all is learned."""
+    """A zero is no fault behind a layer that starts at zero, or once all is learned."""
     now, box = case.now, case.box
     alive = {name.rpartition(".")[0] or name for name, size in now.gradients.items() if size}
     names = [name for name in now.gradients if (name.rpartition(".")[0] or name) not in alive]
@@ -194,9 +197,7 @@ def batch_mixing(case: Case) -> Iterator[Finding]:
         effects = np.zeros((len(picks), rows))
         for effect, row in zip(effects, picks):
             order = torch.arange(rows).index_fill(0, torch.tensor(row), (row + 1) % rows)
-            after = _outputs(case, batch._replace(x=map_tree(lambda x, o=order: x[o], batch.x)))[
-                name
-            ]
+            after = _outputs(case, batch._replace(x=map_tree(itemgetter(order), batch.x)))[name]
             if after.shape == output.shape:
                 effect[:] = (after - output).nan_to_num(0, 0, 0).abs().reshape(rows, -1).amax(1)
         others = np.where(np.arange(rows) == np.array(picks)[:, None], 0, effects)
@@ -209,8 +210,8 @@ def batch_mixing(case: Case) -> Iterator[Finding]:
         ].allclose(output, equal_nan=True):
             changed, moved = np.unravel_index(others.argmax(), others.shape)
             message = (
-                f"Changing sample {picks[changed]} of a batch changes the output of sample {moved}, "
-                "so the model mixes samples that have nothing to do with each other."
+                f"Changing sample {picks[changed]} of a batch changes the output of sample "
+                f"{moved}, so the model mixes samples that have nothing to do with each other."
             )
             advice = (
                 "Look for a view or reshape where a transpose is meant, a softmax or mean along "

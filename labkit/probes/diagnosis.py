@@ -20,7 +20,7 @@ from labkit.probes import (
 )
 from labkit.probes.case import Case, mean_loss, sample_of
 from labkit.probes.findings import Confirmation, Diagnosis, Finding, Measure
-from labkit.probes.sandbox import fork_from, is_busy, is_moving, last_edit, sandbox
+from labkit.probes.sandbox import activity, fork_from, last_edit, sandbox, version
 from labkit.run.guards import NonFiniteError
 from labkit.run.run import Run
 
@@ -64,7 +64,7 @@ _alerts: weakref.WeakKeyDictionary[Run, tuple[Any, int, Diagnosis]] = weakref.We
 
 
 def diagnose(lab: Run, confirm: bool = False) -> Diagnosis:
-    """What is wrong with a fresh or trained lab: a list of findings, each cause before its symptoms.
+    """What is wrong with a fresh or trained lab, as a list of findings with causes first.
 
     It reads the data, the model as it is and as it started, and the history, and makes short
     trials at other rates. With `confirm`, each mend that is a setting is tried on a fork from
@@ -90,32 +90,22 @@ def diagnose(lab: Run, confirm: bool = False) -> Diagnosis:
 def alerts(lab: Run) -> Diagnosis:
     """The findings that need no trial, cheap enough to ask for again and again.
 
-    They are renewed after an edit, a rewind or a failure, and whenever the run has grown by a
-    quarter. So their cost is a share of the training that keeps shrinking.
+    While the lab trains, they are renewed after an edit and whenever the run has grown by a
+    quarter, so their share of the time keeps shrinking. At rest, after any change.
 
-    >>> nn.init.constant_(lab.model.bias, 100.0).shape
-    torch.Size([1])
+    >>> _ = nn.init.constant_(lab.model.bias, 100.0)
     >>> lk.probes.alerts(lab).codes
     ['initial-loss']
     """
     key, iteration, found = _alerts.get(lab, (None, 0, Diagnosis()))
-    if is_busy(lab):
+    if activity(lab) == "busy":
         return found
-    edits = [(edit.iteration, edit.label) for edit in lab.history.edits[-1:]]
-    state = (
-        lab.history.revision,
-        edits,
-        list(map(id, lab.settings.values())),
-        lab.lr,
-        id(lab.error),
-    )
-    due = max(100, iteration // 4) if is_moving(lab) else 10
-    if state != key or abs(lab.iteration - iteration) >= due:
+    if key != version(lab) or not 0 <= lab.iteration - iteration < max(100, iteration // 4):
         try:
             found = _examine(lab, experiments=False)
         except Exception as error:  # the step that meets it says more
             found = Diagnosis(skipped={"every check": _reason(error)})
-        _alerts[lab] = state, lab.iteration, found
+        _alerts[lab] = version(lab), lab.iteration, found
     return found
 
 
@@ -134,7 +124,8 @@ def _examine(lab: Run, experiments: bool) -> Diagnosis:
     if STIFLING & {finding.code for finding in findings}:
         findings = [finding for finding in findings if finding.code != "lr-too-low"]
     findings.sort(key=lambda finding: ORDER.index(finding._rank or finding.code))
-    return Diagnosis(findings, skipped)
+    distinct = {(finding.code, finding.where): finding for finding in reversed(findings)}
+    return Diagnosis([f for f in findings if distinct[f.code, f.where] is f], skipped)
 
 
 def _confirm(lab: Run, finding: Finding) -> Confirmation:

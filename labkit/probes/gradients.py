@@ -102,7 +102,7 @@ def _sample_losses(step: Step) -> Tensor:
         )
     factors = torch.autograd.grad(step.loss, parts, retain_graph=True, materialize_grads=True)
     counted = [torch.where(k != 0, losses, 0) * k for losses, k in zip(parts, factors)]
-    return len(parts[0]) * sum(part.reshape(len(part), -1).sum(1) for part in counted)
+    return len(parts[0]) * torch.cat([part.reshape(len(part), -1) for part in counted], 1).sum(1)
 
 
 def _one_by_one(parameters: dict[str, Tensor], losses: Tensor) -> dict[str, Tensor]:
@@ -126,7 +126,7 @@ def _all_at_once(
     def pulled(values: dict[str, Tensor], inputs: object, upstream: list[Tensor]) -> Tensor:
         inputs = map_tree(lambda x: x[None], inputs)
         positional, named = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
-        result = name_outputs(torch.func.functional_call(step.model, values, positional, named))  # type: ignore[arg-type]
+        result = name_outputs(torch.func.functional_call(step.model, values, positional, named))
         return sum((result[name][0] * part).sum() for name, part in zip(outputs, upstream))  # type: ignore[return-value]
 
     try:
@@ -149,7 +149,7 @@ def _all_at_once(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TermGradients(Plottable):
-    """The `norms` of the terms' gradients, and `cosines[a][b]`: below 0, two work against each other."""
+    """The `norms` of the terms' gradients. Where `cosines[a][b]` is below 0, two conflict."""
 
     norms: dict[str, float]
     cosines: dict[str, dict[str, float]]

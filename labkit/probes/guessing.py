@@ -29,7 +29,7 @@ def class_axis(head: Head, step: Step) -> int | None:
 
 
 def counted(head: Head, steps: Sequence[Step]) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Outputs [n, k], targets [n] or [n, k], and weights like the targets, of what is not masked."""
+    """What is not masked: outputs [n, k], targets [n] or [n, k], and weights like those."""
     if not isinstance(head.loss, Loss):
         return None
     axis, parts = class_axis(head, steps[0]), []

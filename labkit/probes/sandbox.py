@@ -6,6 +6,7 @@ It is the lab itself and no fork, so it also serves labs that cannot be forked.
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -176,11 +177,11 @@ class Sandbox:
 
     def loss(self, batches: Sequence[Batch]) -> Tensor:
         """What the lab minimizes, as a mean over the rows, with the penalty in its graph."""
-        total, rows = 0, sum(map(rows_of, batches))
+        total, rows = self.penalty(), sum(map(rows_of, batches))
         for batch in batches:
             step = self.forward(batch)
             total = total + data_loss(step) * (rows_of(batch) / rows)
-        return total + self.penalty()
+        return total
 
     def penalty(self) -> Tensor:
         """With a graph, which the engine's own lacks."""
@@ -273,7 +274,9 @@ def heads_of(step: Step) -> list[Head]:
 
 def data_loss(step: Step) -> Tensor:
     """The loss without the penalty. Taking that off again could round the rest away."""
-    return step.loss if step.penalty is step._engine.zero else sum(weighted_losses(step).values())
+    if step.penalty is step._engine.zero:
+        return step.loss
+    return functools.reduce(torch.add, weighted_losses(step).values())
 
 
 def weighted_losses(step: Step) -> dict[str, Any]:
@@ -315,9 +318,12 @@ def fork_from(lab: Run, iteration: int) -> Run:
     return fork
 
 
-def is_busy(lab: Run) -> bool:
-    return lab._busy
+def activity(lab: Run) -> str:
+    """It is "busy" in the middle of a call, "training" in fit or Play, or "resting"."""
+    return "busy" if lab._busy else "training" if lab._fitting or lab.playing else "resting"
 
 
-def is_moving(lab: Run) -> bool:
-    return lab._fitting or lab.playing
+def version(lab: Run) -> tuple[Any, ...]:
+    """It changes with anything but plain training. At rest, it changes with the weights too."""
+    weights = lab._trainer.parts.digests() if activity(lab) == "resting" else None
+    return lab._trainer.settings, lab.history.revision, lab._runner.timeline.applied, weights

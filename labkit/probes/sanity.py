@@ -19,11 +19,11 @@ from labkit.engine.step import Step
 from labkit.engine.updaters import Adam
 from labkit.probes.sandbox import (
     Sandbox,
+    data_loss,
     heads_of,
     loss_of_output,
     rows_of,
     sandbox,
-    weighted_losses,
 )
 from labkit.run.run import Run
 
@@ -66,7 +66,7 @@ def overfit_batch(lab: Run, *, rows: int = 8, steps: int = 300) -> OneBatch:
         batch = box.batches(1, size=whole_number(rows, "rows"))[0]
         batch = Batch._make(take_rows(tuple(batch), slice(rows), rows_of(batch)))
         step = box.forward(batch)
-        floor, first = _least_loss(step), float(sum(weighted_losses(step).values()).detach())
+        floor, first = _least_loss(step), data_loss(step).item()
         # A first loss far above that of zero outputs would make the goal too easy.
         goal = floor + (min(first, _loss_of_zeros(step)) - floor) / 50
         curves = []

@@ -20,7 +20,7 @@ from labkit.run.run import Run
 
 @dataclass(frozen=True, eq=False, repr=False)
 class UpdateLine(Plottable):
-    """The loss at `multiples` of the update: `losses` on its own batch, `sample_losses` on many rows."""
+    """At `multiples` of the update: `losses` on its batch, and `sample_losses` on many rows."""
 
     multiples: np.ndarray
     losses: np.ndarray

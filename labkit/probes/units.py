@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,13 @@ class Listener(TorchFunctionMode):
         self._running: list[str] = []
         self._waiting: list[tuple[Units, Tensor]] = []
         self._followed: list[tuple[Units, Tensor]] = []
-        self._layer, self._axis, self._products = "", None, 0  # type: ignore[var-annotated]
+        self._layer, self._products = "", 0
+        self._axis: int | None = None  # of the units, after the last product
+
+    @property
+    def dead(self) -> dict[Any, float]:
+        """The share of dead units in each rectifier."""
+        return {key: units.dead for key, units in self.units.items() if units.kind in OFF_BELOW}
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -109,8 +115,8 @@ class Listener(TorchFunctionMode):
             kind, states = getattr(module, "nonlinearity", "tanh"), next(leaves(output)).detach()
             values = states if kind == "relu" else states.atanh()
             if isinstance(module, nn.LSTM) and inputs:  # its output gate hides a saturated cell
-                x = next(leaves(inputs)).detach()
-                values = (x @ module.weight_ih_l0.detach().T.to(x)).chunk(4, -1)[2]
+                x, weight = next(leaves(inputs)).detach(), cast(Tensor, module.weight_ih_l0)
+                values = (x @ weight.detach().T.to(x)).chunk(4, -1)[2]
             if units := self._note(kind, values):
                 units.hidden = True
         del self._running[-1:]

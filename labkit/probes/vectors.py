@@ -27,5 +27,7 @@ def flat_gradient(loss: Tensor, parameters: Mapping[str, Tensor], graph: bool = 
     tensors = list(parameters.values())
     if not loss.requires_grad:
         return flatten(map(torch.zeros_like, tensors))
-    options = {"retain_graph": True, "create_graph": graph, "materialize_grads": True}
-    return flatten(torch.autograd.grad(loss, tensors, **options))  # type: ignore[arg-type]
+    found = torch.autograd.grad(
+        loss, tensors, retain_graph=True, create_graph=graph, materialize_grads=True
+    )
+    return flatten(found)

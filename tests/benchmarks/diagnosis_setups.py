@@ -142,7 +142,7 @@ HALVES = {
 
 @dataclass
 class Setup:
-    """A healthy run, until a fault or a recipe changes it. `build` comes between their two parts."""
+    """A healthy run. A fault or a recipe changes it, before `build` or after."""
 
     architecture: tuple
     rows: int = 800

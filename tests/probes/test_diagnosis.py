@@ -9,7 +9,7 @@ from torch import nn
 
 import labkit as lk
 from tests.benchmarks.diagnosis_faults import FAULTS
-from tests.benchmarks.diagnosis_setups import HALVES, Apply, Setup
+from tests.benchmarks.diagnosis_setups import HALVES, Apply, Recurrent, Setup
 
 
 def blobs(rows=200, **options):
@@ -95,6 +95,22 @@ def test_mends_help(name):
     finding = plant(Setup(HALVES["tuned"]["MLP"], rows=400)).train().diagnose(confirm=True)[0]
     assert finding.code == code and finding.confirmation.helped
     assert len(finding.charts()) == 2
+
+
+def test_a_rate_that_kills_units_is_named_although_the_run_recovers():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    bold = classifier(model, lk.datasets.digits(), 100, updater=lk.Adam(1e-3)).fork(lr=0.1)
+    bold.fit(epochs=3, progress=False)
+    assert bold.evaluate()["loss"] < 1 and codes(bold) == ["lr-too-high", "dead-units"]
+
+
+def test_a_gradient_that_vanishes_through_time():
+    torch.manual_seed(0)
+    x = torch.randn(400, 40, 3)
+    model = nn.Sequential(Recurrent(nn.RNN, 3), nn.Linear(24, 3))
+    lab = classifier(model, lk.Data(x, x[:, 0].argmax(1), validation=0.3), 30, updater=lk.SGD(0.1))
+    assert codes(lab) == ["vanishing-gradients", "nothing-to-learn"]
 
 
 def test_the_constant_guess_is_the_entropy_of_the_weighted_classes():
