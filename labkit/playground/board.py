@@ -8,9 +8,10 @@ import ipywidgets
 
 from labkit.charts import Chart
 from labkit.engine.patterns import unknown
-from labkit.playground.choices import FEATURES
+from labkit.playground.choices import FEATURES, OWN
 from labkit.playground.controls import (
     CodeView,
+    Echo,
     Editor,
     LayerRow,
     ShapeRow,
@@ -25,11 +26,13 @@ from labkit.widgets.stages import StageStrip
 from labkit.widgets.transport import Notices, Timeline, Transport
 from labkit.widgets.views import PanelView
 
-FRAME_SECONDS = 0.04
+FRAME_SECONDS = 0.05
+MOST_UNDRAWN = 3  # frames on their way; more would queue up in front of the answer to a click
 TRAINING = ("lr", "updater", "momentum", "batch_size", "l1", "l2", "weight_decay")
 DATA = ("columns", "noise", "validation")
 NETWORK = ("activation", "dropout", "initial_weights")
 PARTS = ("preset", "data", *DATA, *NETWORK, "layers", *TRAINING, "timeline", "stages", "code")
+BUTTONS = {"timeline": "Back", "stages": "Next stage"}  # hidden along with their part
 
 
 class PlaygroundBoard(Board):
@@ -54,12 +57,12 @@ class PlaygroundBoard(Board):
         self.network = PanelView(self, self._network, on_click=self._clicked)
         self.plane = PanelView(self, self._plane)
         self.curves = PanelView(self, lambda lab: self.playground._curves.chart())
-        self.strip, self.code = StageStrip(self), CodeView(self)
+        self.strip, self.code, self.echo = StageStrip(self), CodeView(self), Echo()
         self.settings = Settings(self, [name for name in TRAINING if name not in hide])
         timeline = Timeline(self)
         self.new_data = button(self, "New data", "Draw other points", self._next("data_seed"))
         self.reset = button(self, "Reset", "Start over with other weights", self._next("seed"))
-        omit = [label for part, label in _BUTTONS.items() if part in hide]
+        omit = [label for part, label in BUTTONS.items() if part in hide]
         self.transport = Transport(self, omit=omit)
         *buttons, status = self.transport.children
         self.transport.children = [
@@ -72,15 +75,15 @@ class PlaygroundBoard(Board):
         widgets = {name: [control.widget] for name, control in self.controls.items()}
         widgets["columns"] = widgets.pop("x1") + widgets.pop("x2")
         data_row = [self.shapes, *(w for name in DATA for w in widgets[name]), self.new_data]
-        network_row = [w for name in NETWORK for w in widgets[name]]
-        left = [self.layers, self.network, self.editor]
-        right = [self.plane, _row([self.held_out, self.hard], "lk-options"), self.curves]
+        network_row = _row(
+            [*(widgets[name][0] for name in NETWORK), self.layers.counter], "lk-settings"
+        )
+        options = _row([self.held_out, self.hard], "lk-options")
         columns = [
             styled(
-                ipywidgets.VBox([_row([*network_row, self.layers.counter], "lk-settings"), *left]),
-                "lk-network",
+                ipywidgets.VBox([network_row, self.layers, self.network, self.editor]), "lk-network"
             ),
-            styled(ipywidgets.VBox(right), "lk-plane"),
+            styled(ipywidgets.VBox([self.plane, options, self.curves]), "lk-plane"),
         ]
         self.children = [
             self.transport,
@@ -92,6 +95,7 @@ class PlaygroundBoard(Board):
             _row(columns, "lk-columns"),
             self.strip,
             self.strip.produced,
+            styled(self.echo, "lk-hidden"),
         ]
         widgets |= {
             "data": [self.shapes, self.new_data],
@@ -142,15 +146,17 @@ class PlaygroundBoard(Board):
     def _plan_frame(self) -> None:
         """Here the pictures matter more than the speed, so they may take a third of the time."""
         if self.lab.playing and self._frame is None:
-            cost = sum(view.job.cost for view in (self.network, self.plane, self.curves))
+            cost = self.network.job.cost + self.plane.job.cost
             self._frame = self._commands.later(max(FRAME_SECONDS, 2 * cost), self._draw_frame)
 
     def _draw_frame(self) -> None:
         self._frame = None
-        jobs = [view.job for view in (self.network, self.plane, self.curves)]
-        for job in jobs:
-            job.stale = True
-        self._draw(lambda job: job in jobs)
+        if self.echo.sent - self.echo.drawn < MOST_UNDRAWN:
+            jobs = [self.network.job, self.plane.job]
+            for job in jobs:
+                job.stale = True
+            self._draw(lambda job: job in jobs)
+            self.echo.sent += 1
         self._plan_frame()
 
     def _next(self, seed: str) -> Callable[[Any], dict[str, Any]]:
@@ -164,13 +170,12 @@ class PlaygroundBoard(Board):
     def _refresh_controls(self) -> None:
         for control in self.controls.values():
             control.refresh()
-        own = self.controls["noise"].widget.disabled and not self.lab._fitting
+        choices = self.playground._choices
         for name in ("x1", "x2", "noise"):
-            set_shown(self.controls[name].widget, self.controls[name].read(self.lab) is not None)
-        self.reset.disabled = self.lab._fitting
-        kept = own and self.playground._choices.validation is None
-        self.new_data.disabled = self.lab._fitting or kept
-        self.new_data.description = "New split" if own else "New data"
+            set_shown(self.controls[name].widget, (name == "noise") != (choices.data == OWN))
+        self.reset.disabled = self.new_data.disabled = self.lab._fitting
+        self.new_data.description = "New split" if choices.data == OWN else "New data"
+        set_shown(self.new_data, choices.data != OWN or bool(choices.validation))
 
     def _network(self, lab: Any) -> Chart:
         return self.playground._diagram.chart(self.chosen, title="")
@@ -194,9 +199,6 @@ class PlaygroundBoard(Board):
 
         if not self.lab._fitting:
             self.do(choose)
-
-
-_BUTTONS = {"timeline": "Back", "stages": "Next stage"}
 
 
 def _row(children: list[Any], *classes: str) -> Any:

@@ -246,6 +246,17 @@ def _static(name: str) -> str:
     return (files("labkit.playground") / "static" / name).read_text("utf-8")
 
 
+class Echo(anywidget.AnyWidget):
+    """Counts frames out and back, which tells whether the browser keeps up."""
+
+    _esm = _static("echo.js")
+    sent = traitlets.Int().tag(sync=True)
+    drawn = traitlets.Int().tag(sync=True)
+
+    def __repr__(self) -> str:
+        return "Echo()"
+
+
 def _shape_style(name: str) -> str:
     """A style rule that gives a shape's button a picture of its points."""
     data = SHAPES[name](rows=160, validation=None)

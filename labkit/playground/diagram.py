@@ -13,7 +13,7 @@ from labkit.playground.pictures import Plane, color_limit
 
 CELLS = 24
 WIDTH, HEIGHT = 11.0, 8.0  # eight units fit in a column at their full size
-MARGIN = 0.55  # on the left, for the names of the features
+MARGIN = 0.9  # on the left, for the names of the features
 SIDE = 0.8
 
 # In an open step, the links show the newest of these in place of the weights.
@@ -62,7 +62,7 @@ class Diagram:
         self.pieces = {piece.name: piece for piece in sum(self.units, self.links)}
         self._ends = np.array([[*self._edge(a, 1), *self._edge(b, -1)] for a, b, _ in pairs]).T
         every = model.features.compute(plane.grid(CELLS)).T.reshape(-1, CELLS, CELLS).numpy()
-        self._features = [
+        self._features: list[Any] = [
             self._square(unit, values, color_limit(values), opacity=1 if on else 0.2)
             for unit, values, on in zip(self.units[0], every, self._on)
         ]

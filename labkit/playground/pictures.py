@@ -36,7 +36,7 @@ class Plane:
     def grid(self, cells: int) -> Tensor:
         """The centres of the cells, row by row from the bottom: (cells * cells, 2)."""
         if cells not in self._grids:
-            x, y = (torch.linspace(*ends, 2 * cells + 1)[1::2] for ends in (self.x, self.y))
+            x, y = (torch.linspace(a, b, 2 * cells + 1)[1::2] for a, b in (self.x, self.y))
             self._grids[cells] = torch.cartesian_prod(y, x).flip(1)
         return self._grids[cells]
 
@@ -65,11 +65,9 @@ class Plane:
         maps = self.maps(FINE_CELLS if hard or classes else CELLS)
         values = maps[-1][0] if unit is None else maps[unit.layer][unit.index]
         limit = self.limit if unit is None else color_limit(values)
-        style: dict[str, Any] = {"x": self.x, "y": self.y, "opacity": 0.5}
+        style: dict[str, Any] = {"x": self.x, "y": self.y, "opacity": 0.25 if classes else 0.5}
         if classes:
-            marks: list[Any] = [
-                Image(maps[-1].argmax(0), scale="classes", **style | {"opacity": 0.25})
-            ]
+            marks: list[Any] = [Image(maps[-1].argmax(0), scale="classes", **style)]
         else:
             style |= {"scale": "diverging", "limits": (-limit, limit), "smooth": not hard}
             style["label"] = "" if self.classes and unit is None else "value"
@@ -109,7 +107,7 @@ class Plane:
         if not self.classes:
             style |= {"values": y, "scale": "diverging", "limits": (-self.limit, self.limit)}
             # The ring keeps a point in sight where the prediction has the same colour.
-            ring = [Points(*x.T, size=7.5, color="gray", opacity=0.35)]
+            ring = [Points(*x.T, size=7.5, color="gray", opacity=0.45)]
             marks = [*ring, Points(*x.T, **style)]
         else:
             marks = []

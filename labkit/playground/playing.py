@@ -17,7 +17,9 @@ from labkit.playground.showing import Showable
 CHOICES = [field.name for field in fields(Choices)]
 
 
-def playground(data: Any = None, **settings: Any) -> "Playground":
+def playground(
+    data: Any = None, *, preset: str | None = None, target: Any = None, **settings: Any
+) -> "Playground":
     """A small network on points in the plane, to build and train by clicking.
 
     `data` is a shape ("circle", "xor", "gaussians", "spiral", "moons"; for regression "plane" and
@@ -40,7 +42,7 @@ def playground(data: Any = None, **settings: Any) -> "Playground":
     >>> playground.lab.evaluate()["accuracy"] > 0.95
     True
     """
-    return Playground(data, **settings)
+    return Playground(data, preset=preset, target=target, **settings)
 
 
 class Playground(Showable, Plottable):
@@ -105,7 +107,7 @@ class Playground(Showable, Plottable):
         if preset is not None and (not isinstance(preset, str) or preset not in PRESETS):
             raise unknown("preset", preset, PRESETS)
         own, changes = self._read_data(changes, target)
-        changes = PRESETS.get(preset, {}) | changes
+        changes = (PRESETS[preset] if preset else {}) | changes
         training = {name: changes.pop(name) for name in ("lr", *TRAINING) if name in changes}
         choices = _settled(replace(choices, **changes), own, changes)
         if not fresh and own is self._own and choices == self._choices:

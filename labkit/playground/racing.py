@@ -165,7 +165,7 @@ class Race(Showable, Plottable):
             y_range=up,
             equal=0.5 < wide / tall < 2.5,
             legend=False,
-            width=1.8,
+            width=1.5,
             height=1.75,
         )
 
@@ -185,7 +185,7 @@ class Race(Showable, Plottable):
             log_y=log,
             x_range=(0, self.steps),
             y_range=(max(low / 2, first * 1e-9), 2 * high) if log else (low - air, high + air),
-            width=1.2,
+            width=1,
             height=1.75,
         )
 

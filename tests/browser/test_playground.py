@@ -43,6 +43,7 @@ def test_the_spiral_preset_plays_to_95_percent_in_both_themes(notebook):
     notebook.until(
         "p.lab.epoch > 0 and bool(p.lab.history.epoch_values('val_accuracy')[-1] > 0.95)"
     )
+    notebook.until("all(board.echo.drawn > 3 for board in p._boards)")
     press(cell, "Pause")
     notebook.until("not p.lab.playing")
     expect(cell.locator(".lk-where")).to_contain_text(f"{notebook.ask('p.lab.iteration'):,}")

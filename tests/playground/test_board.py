@@ -106,6 +106,15 @@ def test_a_teacher_hides_parts():
         playground.show(hide="nois")
 
 
+def test_frames_wait_for_a_browser_that_has_fallen_behind():
+    board = lk.playground().show()
+    for drawn, sent in ((0, 3), (2, 5)):
+        board.echo.drawn = drawn
+        for _ in range(6):
+            board._draw_frame()
+        assert board.echo.sent == sent
+
+
 def test_play_moves_to_a_new_network_and_closing_leaves_nothing(widgets):
     async def session():
         before = set(widgets)
