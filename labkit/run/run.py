@@ -35,7 +35,11 @@ class Run(Stepping):
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """The training settings as they stand. `set` changes them."""
+        """The training settings as they stand. `set` changes them.
+
+        >>> lab.settings["loss"], lab.settings["batch_size"]
+        ('mse', 16)
+        """
         settings = self._trainer.settings
         updaters = self._engine.updaters
         updater = dict(updaters) if isinstance(settings.updater, Mapping) else updaters["*"]
@@ -46,17 +50,34 @@ class Run(Stepping):
 
     @property
     def lr(self) -> float | None:
-        """The base rate of the first updater. `set(lr=...)` scales all rates by one factor."""
+        """The base rate of the first updater. `set(lr=...)` scales all rates by one factor.
+
+        >>> lab.set(updater=lk.SGD(lk.schedules.Warmup(0.1, 10)))
+        >>> lab.lr, round(lab.step().lr, 3)
+        (0.1, 0.01)
+        """
         return None if self._engine.rate is None else base_of(self._engine.rate)
 
     @property
     def stages(self) -> Stages:
-        """The stages by name. Assign to replace one, or use `insert_after`."""
+        """The stages by name. Assign to replace one, or use `insert_after`.
+
+        >>> def double(step):
+        ...     step.inputs = 2 * step.inputs
+        >>> lab.stages.insert_after("feed", double)
+        >>> list(lab.stages)[:3]
+        ['feed', 'double', 'forward']
+        """
         return Stages(lambda: self._trainer.settings.stages, self._set_stages)
 
     @property
     def blocks(self) -> Blocks:
-        """The updater blocks, which display as a table."""
+        """The updater blocks, which display as a table.
+
+        >>> lab.set(updater={"bias": lk.SGD(0.1), "*": lk.Adam()})
+        >>> [block.updater.name for block in lab.blocks]
+        ['Adam', 'SGD']
+        """
         with self._reading():
             return Blocks(self._engine.layout.blocks)
 

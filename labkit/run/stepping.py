@@ -38,40 +38,83 @@ class Stepping:
 
     @property
     def model(self) -> nn.Module:
-        """The model itself."""
+        """The model itself.
+
+        >>> lab.model
+        Linear(in_features=2, out_features=1, bias=True)
+        """
         return self._trainer.model
 
     @property
     def data(self) -> Data | None:
+        """What the lab trains on. A bare loader is wrapped in a `Data`.
+
+        >>> len(lab.data), len(lab.data.validation)
+        (64, 16)
+        """
         return self._trainer.data
 
     @property
     def iteration(self) -> int:
-        """The whole steps done."""
+        """The whole steps done.
+
+        >>> lab.step().iteration, lab.iteration
+        (0, 1)
+        """
         return self._trainer.iteration
 
     @property
     def epoch(self) -> int:
-        """The whole epochs done."""
+        """The whole epochs done.
+
+        >>> lab.fit(steps=7, progress=False)
+        >>> lab.epoch
+        1
+        """
         return self._trainer.epoch
 
     @property
     def history(self) -> History:
-        """The figures so far: `history.steps` and `history.epochs` are DataFrames."""
+        """The figures so far: `history.steps` and `history.epochs` are DataFrames.
+
+        >>> lab.fit(epochs=2, progress=False)
+        >>> len(lab.history.steps), list(lab.history.epochs)
+        (8, ['loss', 'lr', 'val_loss'])
+        """
         return self._runner.history
 
     @property
     def current(self) -> InspectedStep | None:
-        """The step that is paused after one of its stages, or None."""
+        """The step that is paused after one of its stages, or None.
+
+        >>> lab.advance("loss") is lab.current
+        True
+        """
         return None if self._runner.walk is None else self._runner.walk.shown
 
     @property
     def playing(self) -> bool:
+        """Whether `play` is training in the background.
+
+        >>> lab.playing
+        False
+        """
         return self._playing
 
     @property
     def error(self) -> Exception | None:
-        """What stopped Play, if something did."""
+        """What stopped Play, if something did.
+
+        >>> import asyncio
+        >>> async def cell():
+        ...     lab.every(lambda lab: 1 / 0, steps=1)
+        ...     lab.play()
+        ...     while lab.playing:
+        ...         await asyncio.sleep(0)
+        >>> asyncio.run(cell())
+        >>> lab.error
+        ZeroDivisionError('division by zero')
+        """
         return self._error
 
     def fit(
