@@ -181,9 +181,10 @@ class Lab(Run):
         return plot(self, panel)
 
     def diagnose(self, confirm: bool = False) -> Any:
-        """What is wrong with this run, worst first, with the evidence and what to try.
+        """What is wrong with this run: a list of findings, each cause before its symptoms.
 
-        With `confirm`, each mend that is a setting is tried on a fork. The run is not changed.
+        A finding has a `code`, `where`, `message`, `advice`, `evidence` and `plot()`. With
+        `confirm`, each `mend` that is a setting is tried on a fork. The run is not changed.
 
         >>> lab.set(lr=1e-9)
         >>> lab.fit(steps=200, progress=False)
@@ -195,7 +196,7 @@ class Lab(Run):
         return diagnose(self, confirm=confirm)
 
     def find_lr(self, **options: Any) -> Any:
-        """Raise the rate step by step on a fork, and suggest one. See `lk.probes.find_lr`.
+        """Try ever higher rates, go back, and suggest one. For options see `lk.probes.find_lr`.
 
         >>> lab.find_lr().suggestion > 0
         True
