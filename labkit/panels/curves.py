@@ -16,6 +16,7 @@ from labkit.run.run import Run
 
 Curve = tuple[np.ndarray, np.ndarray]
 POINTS = 600
+SPIKE = 10  # times the first loss
 TREND_WINDOWS = 30  # the trend looks this part of the run back and ahead
 MOST_DOTS = 40
 
@@ -118,7 +119,7 @@ def _thinner(lab: Run, name: str) -> Thinner:
 
 
 def _abandoned(lab: Run, name: str) -> list[Line]:
-    style: dict[str, Any] = {"color": "gray", "opacity": 1.5 * FADED, "width": 1, "gaps": True}
+    style: dict[str, Any] = {"color": "gray", "opacity": FADED, "width": 1, "gaps": True}
     return [
         Line(future.iterations, future.columns[name], label="abandoned", **style)
         for future in lab.history.abandoned
@@ -131,7 +132,7 @@ def _chart(lab: Run, name: str) -> Chart:
     if not history.length:
         return over_steps(lab, title_of(name), Line([], []), y_range=(0, 1), note="No steps yet")
     marks: list[Line] = []
-    shown, latest = [], []
+    shown, latest, abandoned = [], [], _abandoned(lab, name)
     gaps = name != "loss"  # elsewhere NaN may mean that nothing was there to count
     if name in history.names:
         x, y = trend(lab, name)
@@ -150,9 +151,16 @@ def _chart(lab: Run, name: str) -> Chart:
         marks += split_line(lab, x, y, label="validation", color="orange", dots=dots, gaps=gaps)
         shown.append(y)
         latest += [f"validation {value:.3g}" for value in history.epoch_values(column)[-1:]]
-    marks += _abandoned(lab, name)
+    log = wants_log(name, shown) or (name == "loss" and _spiked([*marks, *abandoned]))
     note = ", ".join(latest) or "At the start"
-    return over_steps(lab, title_of(name), marks, log_y=wants_log(name, shown), note=note)
+    return over_steps(lab, title_of(name), marks, abandoned, log_y=log, note=note)
+
+
+def _spiked(lines: list[Line]) -> bool:
+    """Whether a spike, even in an abandoned future, would press the rest of a curve flat."""
+    values = np.concatenate([line.y for line in lines])
+    values = values[np.isfinite(values)]
+    return bool(values.size and values.min() >= 0 and values.max() / SPIKE > values[0] > 0)
 
 
 def wants_log(name: str, curves: list[Any]) -> bool:

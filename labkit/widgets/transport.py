@@ -133,18 +133,24 @@ class Notices(ipywidgets.HTML):
     def __init__(self, board: Board, alerts: Callable[[Any], Any] | None = None) -> None:
         super().__init__()
         self.board, self.alerts, self.findings = board, alerts, ""
+        self._diagnosed = (0, 0)  # the history's revision and the step, when last asked
         if alerts:
             board.keep_fresh(self._diagnose, period=3.0)
         board.keep_fresh(self._refresh)
 
     def _diagnose(self) -> None:
-        found = self.alerts(self.board.lab) if self.alerts else []
+        lab = self.board.lab
+        self._diagnosed = lab.history.revision, lab.iteration
+        found = self.alerts(lab) if self.alerts else []
         self.findings = "".join(
             notice(finding.message, "finding", finding.code) for finding in found[:MOST_FINDINGS]
         )
 
     def _refresh(self) -> None:
         lab = self.board.lab
+        revision, iteration = self._diagnosed
+        if revision != lab.history.revision or iteration > lab.iteration:
+            self.findings = ""  # they were about a future that has been left
         hint = notice(FIT_HINT) if lab._fitting else ""
         error = notice(describe(lab.error), "error", "Training stopped.") if lab.error else ""
         self.value = hint + error + self.board.message + self.findings

@@ -120,6 +120,26 @@ def test_the_error_that_stopped_play_is_shown_as_text():
     asyncio.run(asyncio.wait_for(main(), 60))
 
 
+def test_findings_appear_and_go_with_the_future_that_they_were_about():
+    lab = fitted(plain_lab(), 30)
+    notices = part(lab.show(panels=[]), Notices)
+    lab.set(lr=300.0)
+    fitted(lab, 150)
+    assert "lr-too-high" in notices.value
+    lab.rewind(20)
+    assert "lr-too-high" not in notices.value
+
+
+def test_a_spike_turns_the_loss_axis_logarithmic_even_once_it_is_abandoned():
+    lab = fitted(plain_lab(), 10)
+    [view] = lab.show(panels="loss").views
+    assert not view.charts[0].log_y
+    lab.set(lr=300.0)
+    fitted(lab, 3).rewind(5)
+    fitted(lab, 1)
+    assert view.charts[0].log_y
+
+
 def test_a_hundred_closed_dashboards_leave_nothing():
     before, models = (set(WIDGETS), plt.get_fignums()), []
     for turn in range(100):
