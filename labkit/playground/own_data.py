@@ -126,7 +126,7 @@ def _check_shapes(part: Data, data: Data) -> None:
 
 def _in_own_units(values: np.ndarray, name: str, parts: Sequence[Any]) -> np.ndarray:
     """A table's column as it was before scaling. Its gaps stay filled."""
-    if not all(name in getattr(part, "table", ()) for part in parts):
+    if not all(part.table is not None and name in part.table for part in parts):
         return values
     if any(part.table[name].dtype.kind not in "fiu" for part in parts):
         return values
