@@ -16,6 +16,7 @@ from torch.nn import functional
 from labkit.engine.patterns import name_of, unknown
 from labkit.engine.sequences import SequenceLoss, position_losses
 from labkit.engine.step import Step
+from labkit.engine.values import under_vmap
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,6 +72,9 @@ class Loss:
 
 
 def crossentropy(logits: Tensor, target: Tensor) -> Tensor:
+    if under_vmap(logits) and not target.is_floating_point():  # torch's own is slow there
+        labels = target.clamp(min=0).unsqueeze(-1)  # what is ignored gets masked later
+        return -logits.log_softmax(-1).gather(-1, labels).squeeze(-1)
     if logits.ndim == 2:
         return functional.cross_entropy(logits, target, reduction="none")
     rows = target.flatten(0, logits.ndim - 2)

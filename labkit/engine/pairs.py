@@ -10,7 +10,7 @@ from torch import Tensor
 
 from labkit.data.batches import check_mask
 from labkit.engine.losses import Loss
-from labkit.engine.values import align, readable, widen
+from labkit.engine.values import align, of_all_runs, readable, widen
 
 
 class Pair(NamedTuple):
@@ -135,9 +135,9 @@ def _check_labels(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     classes = output.shape[loss.axis]
     mask = None if mask is None else align(mask, labels, "mask", name)
-    if readable(labels) and labels.numel():
-        few = labels.tolist() if labels.ndim == 1 and labels.numel() <= 128 else None
-        low, high = (min(few), max(few)) if few else map(int, labels.aminmax())
+    if readable(seen := of_all_runs(labels)) and seen.numel():
+        few = seen.tolist() if seen.ndim == 1 and seen.numel() <= 128 else None
+        low, high = (min(few), max(few)) if few else map(int, seen.aminmax())
         if 0 <= low and high < classes and not low <= loss.ignored <= high:
             return output, labels, mask
     mask = labels != loss.ignored if mask is None else mask & (labels != loss.ignored)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+under_vmap = torch._C._functorch.is_batchedtensor
 _careful = False
 
 
@@ -16,6 +17,11 @@ def readable(tensor: Tensor) -> bool:
     """Whether reading is free. On an accelerator it waits for the device; under vmap it fails."""
     near = tensor.is_cpu or (_careful and not tensor.is_meta)
     return near and type(tensor) is Tensor and not _is_transformed(tensor)
+
+
+def of_all_runs(tensor: Tensor) -> Tensor:
+    """Under vmap, the values of every run, which can be read as one run's cannot."""
+    return torch._C._functorch.get_unwrapped(tensor) if under_vmap(tensor) else tensor
 
 
 @contextmanager

@@ -129,7 +129,7 @@ def tied():
     return model
 
 
-def scaled_buffer():
+def with_buffer():
     model = lk.Model(
         lambda x, W, order: (x @ W)[:, order], W=torch.randn(3, 3), order=torch.randperm(3)
     )
@@ -158,7 +158,7 @@ SHARED = {
         )
     },
     "tied weights": {"model": tied},
-    "buffers that differ": {"model": scaled_buffer},
+    "buffers that differ": {"model": with_buffer},
     "frozen layers": {"train_only": "2.*", "regularization": lk.L2(0.1, on="*")},
     "two blocks": {
         "updater": {"*.bias": lk.SGD(0.1), "*": lk.Adam(0.02)},
@@ -177,6 +177,10 @@ SHARED = {
         "class_weight": "balanced",
         "weighted_metrics": ["accuracy"],
         "metrics": ["perplexity", "top_2_accuracy"],
+    },
+    "ignored labels": {
+        "data": lambda seed: lk.Data(X, Y.where(WEIGHTS > 0.4, -100), batch_size=4, validation=0.2),
+        "metrics": ["accuracy", "perplexity"],
     },
     "a torch loss that sums": {"loss": nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1)},
     "two outputs and a term": {
@@ -303,3 +307,20 @@ def test_an_interrupt_leaves_a_group_at_a_whole_step(step):
     for lab, run in zip(result, runs):
         lab.fit(3 - lab.epoch, progress=False)
         assert_equal(lab, separate(run, 3))
+
+
+def test_a_run_that_diverged_before_an_interrupt_is_still_marked():
+    runs = [{"updater": lk.SGD(press_stop_at(3))}, {"updater": lk.SGD(1e308), "loss_weights": 1e9}]
+    result = lk.sweep(build, runs, epochs=3, progress=False)
+    assert result.table["status"].tolist() == ["interrupted", "diverged"]
+
+
+@pytest.mark.parametrize(("runs", "rows", "ways"), [(9, 8, "one of 3 runs"), (2, 45, "too large")])
+def test_groups_keep_to_their_memory(runs, rows, ways, monkeypatch):
+    monkeypatch.setattr("labkit.experiments.sweeps.grouping.MOST_BYTES", 9500)
+
+    def make(seed):
+        return build(seed, data=lambda seed: lk.Data(X, Y, batch_size=rows))
+
+    result = lk.sweep(make, {"seed": range(runs)}, epochs=1, progress=False)
+    assert all(ways in why for why in result.table["why"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,18 +12,22 @@ from torch import nn
 
 from labkit.data.batches import PARTS
 from labkit.data.data import Data
+from labkit.data.streams import Streams
 from labkit.data.trees import leaves, map_tree
 from labkit.engine.clipping import Clip, Normalize
 from labkit.engine.measures import ModelMetric, WholeSetMetric, is_stateful
+from labkit.engine.model import call_model
 from labkit.engine.regularizers import L1, L2, WeightDecay
 from labkit.engine.stages import STAGES
 from labkit.engine.updater import Updater
 from labkit.experiments.sweeps import likeness
 from labkit.experiments.sweeps.trial import Trial
 from labkit.experiments.sweeps.updates import ELEMENTWISE
+from labkit.run.model_state import copy_model, with_gradients
 
 MOST_RUNS = 128  # in one group
-MOST_BYTES = 2**26  # of a group's parameters: beyond that, the arithmetic is all of the cost
+MOST_BYTES = 2**28  # for one step of a group
+FEWEST_PLACES = 4  # with room for fewer runs, the arithmetic is all of the cost
 _STOCK_PARTS = (type(None), Updater, *ELEMENTWISE, L1, L2, WeightDecay, Clip, Normalize)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _SHARED = (
@@ -54,9 +59,12 @@ def form_groups(trials: Sequence[Trial]) -> list[list[Trial]]:
         for trial in lone:
             first = next(n for n in range(len(_SHARED)) if starts[keys[trial][: n + 1]] == 1)
             trial.why = f"No other run that could join it has its {_SHARED[first]}."
-    for members in alike.values():
-        if len(members) > 1:
-            room = min(MOST_RUNS, MOST_BYTES // _size(members[0].lab))
+    for members in (members for members in alike.values() if len(members) > 1):
+        room = min(MOST_RUNS, MOST_BYTES // _step_bytes(members[0].lab))
+        if room < FEWEST_PLACES:
+            for trial in members:
+                trial.why = "Its model or its batch is too large for a group to save any time."
+        else:
             count = -(-len(members) // room)
             edges = [len(members) * i // count for i in range(count + 1)]
             groups += [members[start:stop] for start, stop in zip(edges, edges[1:])]
@@ -96,8 +104,6 @@ def _obstacles(lab: Any) -> Iterator[str]:
     kinds = {(m.parameter.dtype, m.parameter.device) for m in engine.layout.members.values()}
     if len(kinds) != 1 or kinds.pop()[0] not in (torch.float32, torch.float64):
         yield "Its parameters are not all float32, or all float64, on one device."
-    if 4 * _size(lab) > MOST_BYTES:
-        yield "Its model is so large that training together would save nothing."
     if trainer.keepers:
         yield "Its model keeps state outside its tensors."
     if any(parameter._backward_hooks for parameter in engine.parameters.values()):
@@ -144,8 +150,19 @@ def _form(data: Data | None) -> Hashable:
     return repr((shapes, data.batch_size, data.shuffle))
 
 
-def _size(lab: Any) -> int:
-    return sum(tensor.nbytes for tensor in leaves(lab._trainer.parts.tensors()))
+def _step_bytes(lab: Any) -> int:
+    """About what one run needs: four times its parameters, and what a forward pass keeps."""
+    trainer, data = lab._trainer, lab.data
+    weights = 4 * sum(tensor.nbytes for tensor in leaves(trainer.parts.tensors()))
+    if FEWEST_PLACES * weights > MOST_BYTES:
+        return weights
+    kept: list[int] = []
+    counting = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes), id)
+    with suppress(Exception), Streams(0, lab._engine.device), with_gradients(), counting:
+        call_model(copy_model(lab.model, {}), trainer.cursor.batch().x)  # training reports errors
+    rows = min(trainer.cursor.batch_size, len(data))
+    most = min(data.validation.batch_size, len(data.validation)) if data.validation else rows
+    return int(weights + sum(kept) * max(1, most / rows))
 
 
 def _flatten(given: Any) -> list[Any]:

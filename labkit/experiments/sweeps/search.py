@@ -21,7 +21,6 @@ from labkit.experiments.sweeps.trial import (
     FAILED,
     IN_TURN,
     INTERRUPTED,
-    NOT_STARTED,
     Trial,
 )
 from labkit.run.guards import NonFiniteError
@@ -81,7 +80,7 @@ def train_all(trials: Sequence[Trial], epochs: int, together: bool, tell: Tell) 
     for group in form_groups(built) if together else ():
         train_together(group, epochs, tell)
     for trial in built:
-        if trial.status == NOT_STARTED and trial.way == IN_TURN:
+        if trial.way == IN_TURN:
             _train_alone(trial, epochs, tell)
 
 
@@ -128,7 +127,7 @@ def _train_alone(trial: Trial, epochs: int, tell: Tell) -> None:
         trial.share_done = min(share, 1)
         tell()
 
-    trial.status = INTERRUPTED  # until it is known to have ended otherwise
+    trial.status, trial.error = INTERRUPTED, None  # until it is known to have ended otherwise
     lab._observers.append(follow)
     try:
         lab.fit(epochs, progress=False)

@@ -18,7 +18,16 @@ from labkit.engine.flat import Member
 from labkit.engine.layout import rule_of
 from labkit.experiments.sweeps.group import DRAWS, Group
 from labkit.experiments.sweeps.stack import Unsuited
-from labkit.experiments.sweeps.trial import DONE, IN_TURN, INTERRUPTED, TOGETHER, Trial
+from labkit.experiments.sweeps.trial import (
+    DIVERGED,
+    DONE,
+    IN_TURN,
+    INTERRUPTED,
+    NOT_STARTED,
+    TOGETHER,
+    Trial,
+)
+from labkit.run.guards import NonFiniteError
 from labkit.run.history import Columns
 from labkit.run.interrupts import Interrupts
 from labkit.run.model_state import with_gradients
@@ -46,6 +55,7 @@ def train_together(trials: Sequence[Trial], epochs: int, tell: Callable[[], None
         except Exception as error:
             for trial in trials:
                 _send_alone(trial, _reason(error))
+                trial.status, trial.error = NOT_STARTED, None
             record = None
         finally:
             if record is not None:
@@ -63,7 +73,7 @@ def _train(record: Record, epochs: int, tell: Callable[[], None], interrupts: In
                 ended = group.step()
                 if ended and group.feeds.validation:
                     group.validate()
-                if ended and not group.sound().any():
+                if ended and not _mark_diverged(group):
                     break
                 if group.iteration % record.stride == 0:
                     record.snapshot()
@@ -125,11 +135,12 @@ class Record:
         group = self.group
         if group.whole and group.iteration and group.iteration not in self.states:
             self.snapshot()
-        done, sound = max(self.states, default=0), group.sound()
+        done = max(self.states, default=0)
+        _mark_diverged(group)
         columns = {name: np.array(rows[:done]) for name, rows in group.steps.items()}
         for run, trial in enumerate(group.trials):
-            if not sound[run]:
-                _send_alone(trial, "In its group it met a non-finite value, so it ran again alone.")
+            if trial.status == DIVERGED:
+                _send_alone(trial, "In its group it met a non-finite value, and so was taken out.")
             elif done:
                 names = [name for name in columns if name != "penalty" or group.penalized[run]]
                 self._fill(trial, run, done, {name: columns[name][:, run] for name in names})
@@ -172,6 +183,16 @@ def _first_state(lab: Any) -> State:
     snapshots = lab._runner.timeline.snapshots
     state: State = snapshots[0].state if snapshots else lab._trainer.capture()
     return state
+
+
+def _mark_diverged(group: Group) -> bool:
+    """Tell whether any run is left. The others will train again alone, and learn the cause."""
+    sound = group.sound()
+    for trial, finite in zip(group.trials, sound):
+        if not finite and trial.error is None:
+            trial.status = DIVERGED
+            trial.error = NonFiniteError("It met a NaN or an infinity. Fit its lab to see where.")
+    return bool(sound.any())
 
 
 def _send_alone(trial: Trial, why: str) -> None:
