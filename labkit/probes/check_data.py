@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.charts import Bars, Chart, Rule
+from labkit.charts import Bars, Chart, Line, Rule
 from labkit.data.batches import Batch
 from labkit.data.trees import leaves
+from labkit.engine.clipping import Clip
 from labkit.engine.losses import Loss
 from labkit.engine.objective import Head
 from labkit.engine.step import Step
@@ -20,6 +21,7 @@ from labkit.probes.case import Case, sample_of
 from labkit.probes.findings import Finding, Measure, number, quoted
 from labkit.probes.guessing import class_axis, class_totals, counted
 from labkit.probes.sandbox import Sandbox, heads_of
+from labkit.probes.units import Listener
 
 LARGE, SMALL = 20, 5e-3  # for the size of inputs, where the usual initializations expect 1
 MOST_COMPARED = 20_000  # training rows
@@ -28,6 +30,9 @@ IMBALANCE = 8  # the weight of the commonest class over that of a rare one
 
 def unscaled_inputs(case: Case) -> Iterator[Finding]:
     """A model that scales its own inputs is fine, so the layers' inputs must show it too."""
+    if finding := _outliers(case):
+        yield finding
+        return
     reading = case.start or case.now
     fed = [_scale(x) for x in reading.listener.inputs.values() if x is not None]
     for parts in zip(*(list(leaves(step.inputs)) for step in reading.steps)):
@@ -52,6 +57,36 @@ def unscaled_inputs(case: Case) -> Iterator[Finding]:
         chart = Chart("Size of the inputs", *marks, x="feature", y="root mean square")
         yield Finding("unscaled-inputs", where, message, advice, evidence, chart)
         return
+
+
+def _outliers(case: Case) -> Finding | None:
+    """A few rows on another scale, such as gaps filled with 9999. A sample would miss them."""
+    data, box = case.lab.data, case.box
+    arrays = [x for x in leaves(getattr(data, "x", None)) if x.is_floating_point() and x.numel()]
+    if data is None or data.rows is None or not arrays:
+        return None
+    ends = [end for x in arrays for end in x.reshape(len(x), -1).aminmax(dim=1)]
+    sizes = torch.stack([end.cpu().float().abs() for end in ends]).nan_to_num(0, 0).amax(0)
+    usual = sizes.kthvalue(math.ceil(0.98 * len(sizes))).values.item()
+    odd = (sizes > 100 * max(usual, 1)).nonzero().flatten()
+    if usual > LARGE or not len(odd):
+        return None
+    box.restore(box.present)
+    with (listener := Listener(box.model)).listening(), torch.no_grad():
+        box.forward(box.batches(1, data=data.take(odd[:1].repeat(2)))[0], stop="forward")
+    fed = [_scale(x) for x in listener.inputs.values() if x is not None]
+    if fed and "large" not in fed:
+        return None
+    rows = data.rows[odd].tolist()
+    message = (
+        f"The inputs of row {quoted(rows, 8)} reach {number(sizes.max().item())}, where most stay "
+        f"within {number(usual)}. One such row can throw the weights far off."
+    )
+    advice = "Repair or drop those rows. Clipping limits the harm."
+    chart = Chart("Largest input of each row", Line(data.rows, sizes), x="row", log_y=True)
+    mend = {} if case.settings["clip"] else {"clip": Clip(norm=1.0)}
+    evidence = {"rows": rows, "size": sizes.max().item()}
+    return Finding("unscaled-inputs", "the inputs", message, advice, evidence, chart, mend=mend)
 
 
 def _columns(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from labkit.charts import Bars, Chart, Image, Line, Rule
+from labkit.charts import Bars, Chart, Image, Line, Points, Rule
 from labkit.data.trees import leaves
 from labkit.engine.clipping import Clip
 from labkit.probes.case import DOING_WELL, Case, Reading
@@ -102,7 +102,9 @@ def dead_units(case: Case, reading: Reading, blatant: bool) -> Finding | None:
         "sample. No gradient passes them, so they stay off."
     )
     advice = "Start biases at zero, lower the rate, or use nn.LeakyReLU or a normalization layer."
-    chart = _shares("Dead units", layers, [each.dead for each in layers])
+    peaks = units.peaks.sort().values
+    marks = Points(range(len(peaks)), peaks), Rule(y=OFF_BELOW[units.kind], label="off below")
+    chart = Chart("Largest input of each unit", *marks, x="unit, sorted", y="input")
     evidence = {"layer": units.layer, "share": units.dead}
     return Finding("dead-units", units.where, message, advice, evidence, chart)
 
@@ -130,7 +132,12 @@ def saturated_units(case: Case, reading: Reading, blatant: bool) -> Finding | No
         "no gradient passes."
     )
     advice = "Make the weights or the inputs before it smaller, or normalize there."
-    chart = _shares("Saturated values", layers, [each.saturated for each in layers])
+    names = [each.layer or str(place) for place, each in enumerate(layers)]
+    marks = (
+        Bars(names, [each.saturated for each in layers], width=0.5),
+        Rule(y=limit, label="limit"),
+    )
+    chart = Chart("Saturated values", *marks, x="layer", y="share", y_range=(0, 1))
     evidence = {"layer": units.layer, "share": units.saturated}
     return Finding("saturated-units", units.where, message, advice, evidence, chart)
 
@@ -237,11 +244,6 @@ def _target_size(reading: Reading) -> float:
 
 def _layer(parameter: str) -> str:
     return f"layer {parameter.rpartition('.')[0] or parameter!r}"
-
-
-def _shares(title: str, layers: list[Units], shares: list[float]) -> Chart:
-    names = [units.owner or units.layer or str(place) for place, units in enumerate(layers)]
-    return Chart(title, Bars(names, shares), x="layer", y="share", y_range=(0, 1))
 
 
 def _gains(gains: dict[str, float]) -> Chart:

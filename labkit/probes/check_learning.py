@@ -112,7 +112,8 @@ def _is_stuck(case: Case, fit: Fit) -> bool:
 
 def _learns_by_heart(case: Case, fit: Fit) -> bool:
     if fit.held:
-        return fit.best > 1 - LEARNED and fit.val > fit.train + LEARNED and fit.rows >= 30
+        never = fit.best > 1 - LEARNED and fit.val > fit.train + LEARNED and fit.rows >= 30
+        return never and (case.iteration >= LONG or not _held_out_trial(case, fit)[0])
     if not case.experiments or case.start is None or len(case.pool) < 4:
         return False
     gains, fitted = _held_out_trial(case, fit)

@@ -63,6 +63,14 @@ def test_a_nan_in_the_data_is_traced_to_its_step_and_row():
         assert (finding.code, facts) == ("non-finite", [2, "feed", [117]])
 
 
+def test_one_row_on_another_scale_is_named_unless_the_model_tames_it():
+    data = blobs(2000, validation=0.1)
+    data.x[1234, 1] = -9999
+    finding = classifier(data=data).diagnose()[0]
+    assert (finding.code, finding.evidence["rows"]) == ("unscaled-inputs", [data.rows[1234]])
+    assert codes(classifier(nn.Sequential(nn.Tanh(), network()), data)) == []
+
+
 def test_a_nan_from_a_layer_names_it():
     (finding,) = classifier(network(Apply(torch.log))).diagnose()
     assert [finding.evidence[key] for key in ("stage", "name")] == ["forward", "1"]
