@@ -44,8 +44,7 @@ class _BuiltIn(Updater):
 def sgd(
     gradient: Tensor, state: State, lr: float, momentum: float, dampening: float, nesterov: bool
 ) -> Tensor:
-    """velocity = momentum velocity + (1 - dampening) g
-    u = lr velocity, or lr (g + momentum velocity) with nesterov"""
+    """The velocity starts as the first gradient, whatever the dampening."""
     if momentum:
         state.velocity.mul_(momentum).add_(gradient, alpha=1 - dampening if state.t > 1 else 1)
         gradient = gradient.add(state.velocity, alpha=momentum) if nesterov else state.velocity
@@ -75,6 +74,14 @@ class SGD(_BuiltIn):
     @property
     def state(self) -> tuple[str, ...]:
         return ("velocity",) if self._options["momentum"] else ()
+
+    @property
+    def formula(self) -> str:
+        if not self.state:
+            return "u = lr g"
+        share = "(1 - dampening) g" if self._options["dampening"] else "g"
+        update = "(g + momentum velocity)" if self._options["nesterov"] else "velocity"
+        return f"velocity = momentum velocity + {share}\nu = lr {update}"
 
 
 def adam(
