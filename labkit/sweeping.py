@@ -45,8 +45,9 @@ def sweep(
 
     Runs that share an architecture train together under `torch.vmap`. They may differ in seed,
     updater, schedule, regularization, clipping, averaging, loss weights and the values of their
-    data. Each then equals its separate lab within rounding, and so does a rewind. The others,
-    such as those with dropout, callbacks or stages of their own, train in turn, as all do with
+    data. Each then equals its separate lab within rounding, and so does a rewind. An unstable run
+    makes rounding grow, and may rewind only to `history.landmarks`. The others, such as those with
+    dropout, callbacks or stages of their own, train in turn and bit for bit, as all do with
     `together=False`. The result says which way each took, and why.
 
     >>> def build(lr, width, seed):

@@ -80,6 +80,8 @@ class Replay:
         trainer, timeline = self.trainer, self.timeline
         snapshot = next(filter(self._fits, timeline.starts(iteration, applied)), None)
         ahead = trust_present and trainer.iteration <= iteration and trainer.cursor.replayable
+        if snapshot and self.recorded_in is None:  # rounding differs, and must not pile up
+            ahead = ahead and snapshot.iteration != trainer.iteration
         if not (ahead and timeline.open_between(timeline.applied, applied)) or (
             snapshot
             and (snapshot.iteration, snapshot.applied) > (trainer.iteration, timeline.applied)
@@ -166,11 +168,12 @@ class Replay:
             return
         exact = self.trainer.on_cpu and self.recorded_in == environment(self.trainer.engine.device)
         if exact or not math.isclose(loss, recorded, rel_tol=TOLERANCE, abs_tol=1e-6):
+            unstable = "" if exact else "Or the run magnifies rounding. "
             raise ReplayError(
                 f"Replay gave the loss {loss:.9g} at step {iteration}, but {recorded:.9g} was "
                 "recorded. The code or the data has changed since, or something draws random "
-                "numbers from a generator of its own. The lab is as it was. The steps in "
-                "lab.history.landmarks need no replay."
+                f"numbers from a generator of its own. {unstable}The lab is as it was. The steps "
+                "in lab.history.landmarks need no replay."
             )
 
     def _fits(self, snapshot: Snapshot) -> bool:

@@ -104,6 +104,14 @@ CASES = {
         "unused",
     ),
     "dropout": (lambda k: lab_with(nn.Dropout()), "dropout"),
+    "dropout in a resting model": (
+        lambda k: then(lab_with(nn.Dropout()), lambda lab: lab.model.eval()),
+        "dropout",
+    ),
+    "a padding row": (
+        lambda k: lk.Lab(nn.Embedding(2, 2, padding_idx=0), lk.Data(Y, Y), loss="crossentropy"),
+        "padding_idx",
+    ),
     "torch's noise": (lambda k: lab_with(Layer(lambda _, x: x + torch.randn(4))), "random"),
     "numpy's noise": (lambda k: lab_with(Layer(lambda _, x: x + np.random.rand())), "random"),
     "noise that begins late": (lambda k: with_term(late_draw), "random"),

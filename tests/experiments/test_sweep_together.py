@@ -157,6 +157,14 @@ SHARED = {
             nn.Unflatten(1, (1, 5)), nn.Conv1d(1, 1, 3, padding=1), nn.Flatten()
         )
     },
+    "attention": {
+        "model": lambda: nn.Sequential(
+            nn.Embedding(3, 4),
+            nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True),
+            nn.Linear(4, 3),
+        ),
+        "data": lambda seed: lk.Data(Y.view(15, 3), Y.view(15, 3).flip(1), validation=0.2),
+    },
     "tied weights": {"model": tied},
     "buffers that differ": {"model": with_buffer},
     "frozen layers": {"train_only": "2.*", "regularization": lk.L2(0.1, on="*")},
@@ -252,6 +260,8 @@ def test_a_run_can_be_rewound_traced_forked_and_saved(tmp_path):
     result = lk.sweep(build, [run | {"seed": 0}, run | {"seed": 1}], epochs=8, progress=False)
     lab, alone = result[1], separate(run | {"seed": 1}, 8)
     assert (result.table["way"][1], lab.history.landmarks) == ("vmap", [0, 50, 64])
+    exact = lab.trace(lambda step: step.parameters["0.bias"], at=[50])
+    assert torch.equal(lab.trace(lambda step: step.parameters["0.bias"])[50], exact[0])
     losses = lab.trace(lambda step: step.loss.item(), every=9)
     assert losses == pytest.approx(alone.history.values("loss")[::9])
 

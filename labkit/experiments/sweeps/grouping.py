@@ -23,7 +23,7 @@ from labkit.engine.updater import Updater
 from labkit.experiments.sweeps import likeness
 from labkit.experiments.sweeps.trial import Trial
 from labkit.experiments.sweeps.updates import ELEMENTWISE
-from labkit.run.model_state import copy_model, with_gradients
+from labkit.run.model_state import ModelParts, copy_model, with_gradients
 
 MOST_RUNS = 128  # in one group
 MOST_BYTES = 2**28  # for one step of a group
@@ -40,13 +40,16 @@ _SHARED = (
 
 def form_groups(trials: Sequence[Trial]) -> list[list[Trial]]:
     """Groups of two or more. Each run that is left out is told why."""
+    if len(trials) == 1:
+        trials[0].why = "It is the only run."
+        return []
     keys: dict[Trial, tuple[Hashable, ...]] = {}
     for trial in trials:
         try:
-            with trial.lab._runner.session():  # this notices what was done to the model since
-                trial.why = next(_obstacles(trial.lab), "")
-                if not trial.why:
-                    keys[trial] = _key(trial.lab)
+            _notice_changes(trial.lab)
+            trial.why = next(_obstacles(trial.lab), "")
+            if not trial.why:
+                keys[trial] = _key(trial.lab)
         except Exception as error:
             trial.why = f"It could not be compared with the others ({type(error).__name__})."
     alike: dict[Hashable, list[Trial]] = {}
@@ -80,6 +83,14 @@ def same_rows(one: Data | None, other: Data | None) -> bool:
     return same and same_rows(one.validation, other.validation)
 
 
+def _notice_changes(lab: Any) -> None:
+    """`build` may have changed the model after making the lab. Any call of the lab follows that."""
+    lab._trainer.seen = ModelParts(lab.model)
+    if any(lab._trainer.differences()):
+        with lab._runner.session():
+            pass
+
+
 def _obstacles(lab: Any) -> Iterator[str]:
     trainer, runner, engine = lab._trainer, lab._runner, lab._engine
     settings, data = trainer.settings, trainer.data
@@ -108,17 +119,20 @@ def _obstacles(lab: Any) -> Iterator[str]:
         yield "Its model keeps state outside its tensors."
     if any(parameter._backward_hooks for parameter in engine.parameters.values()):
         yield "Its model has hooks."
-    for module in trainer.parts.modules.values():
-        yield from _obstacles_in(module)
+    for name, module in trainer.parts.modules.items():
+        yield from _obstacles_in(module, trainer.parts.modes[name])
 
 
-def _obstacles_in(module: nn.Module) -> Iterator[str]:
-    if isinstance(module, nn.modules.dropout._DropoutNd) and module.p and module.training:
+def _obstacles_in(module: nn.Module, training: bool) -> Iterator[str]:
+    if isinstance(module, nn.modules.dropout._DropoutNd) and module.p and training:
         yield "Its model has dropout, and each run must draw from its own random stream."
     if isinstance(module, nn.RNNBase):
         yield f"torch cannot batch the layer {type(module).__name__}."
-    compiled = hasattr(type(module), "_orig_mod") or "_orig_mod" in module._modules
-    if compiled or module._compiled_call_impl or isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, nn.Embedding) and (module.padding_idx, module.max_norm) != (None, None):
+        # Under vmap, only the first run's padding row is kept out of the gradient.
+        yield "torch cannot batch an Embedding that has padding_idx or max_norm."
+    compiled = "_orig_mod" in module._modules or module._compiled_call_impl
+    if compiled or isinstance(module, torch.jit.ScriptModule):
         yield "Its model is compiled."
     if any(getattr(module, hooks) for hooks in _HOOKS):
         yield "Its model has hooks."

@@ -183,7 +183,7 @@ class Sweep:
         trials, name = self._trials, self._ranking().name
         lines = [f"Sweep of {_runs(len(trials))}: {self._statuses()}."]
         if not math.isnan((best := self._ranked()[0]).last(name)):
-            run = f"run {trials.index(best)} ({best.describe(best.labels)})"
+            run = f"run {trials.index(best)} ({best.describe(best.labels)})".removesuffix(" ()")
             lines.append(f"Best {name}: {best.last(name):.3g}, in {run}.")
         ways = Counter((trial.way, trial.why) for trial in trials if trial.lab and trial.why)
         if together := sum(count for (way, _), count in ways.items() if way == TOGETHER):
