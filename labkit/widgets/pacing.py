@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from time import perf_counter
 
 FRAME_SECONDS = 0.1
-SHARE = 0.09  # of the kernel's time, for all displays together
+SHARE = 0.1  # of the kernel's time, for all displays together
 
 
 class Job:
