@@ -88,7 +88,6 @@ def dead_units(case: Case, reading: Reading, blatant: bool) -> Finding | None:
     """Half of a deep layer may be off by chance, and more of a narrow one."""
     layers = [u for u in reading.listener.units.values() if u.kind in OFF_BELOW]
     layers = [u for u in layers if u.count >= FEWEST_SAMPLES * len(u.peaks)]
-
     blatant = blatant and not (killed_by_rate(case) and reading is case.now)
 
     def is_dead(units: Units) -> bool:

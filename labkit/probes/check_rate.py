@@ -11,7 +11,7 @@ from labkit.charts import Chart, Line
 from labkit.engine.schedules import value_at
 from labkit.probes.case import TRIAL_STEPS, Case, Reading, Trial, matrices
 from labkit.probes.check_layers import killed_by_rate
-from labkit.probes.findings import Finding, number
+from labkit.probes.findings import Finding
 from labkit.probes.layers import norm
 
 CLEARLY = 0.15  # of `Case.scale`: a difference between two losses that is no accident
@@ -91,11 +91,8 @@ def _lower_rates(case: Case, reading: Reading) -> dict[float, Trial]:
         power += 2 if last.peak > 1e6 * abs(last.losses[0]) and power else 1
         trial = trials[10.0**-power] = case.trial(reading, 10.0**-power)
         calm = trial.peak < trial.losses[0] + max(abs(trial.losses[0]), case.scale)
-        if (
-            calm
-            and (power > 1 or trial.final > last.final)
-            and not trial.final < last.final - CLEARLY * case.scale
-        ):
+        margin = CLEARLY * case.scale if power > 1 else 0
+        if calm and not trial.final < last.final - margin:
             break
         last = trial
     return trials
@@ -112,57 +109,59 @@ def lr_too_low(case: Case) -> Iterator[Finding]:
     """The evidence is that the weights hardly move, and a far higher rate does far more."""
     if case.lr is None or case.doing_well or case.in_phases or not math.isfinite(case.now.loss):
         return
+    if finding := _outrun(case) if case.experiments and case.lr else _standing_still(case):
+        yield finding
+
+
+def _standing_still(case: Case) -> Finding | None:
     origin, now = case.origin, case.now
     done = case.iteration - origin.iteration
-    if not case.experiments or not case.lr:
-        moved = max(_moved(origin, now, name) for name in matrices(now.weights))
-        if (done >= 100 and moved < 1e-5 * done**0.5 and not now.skill() > 0.05) or _rates(
-            case
-        ) == [0]:
-            message = f"At lr={case.lr:g}, the weights have moved by {moved:.0e} of their size."
-            chart = case.chart("Loss", Line(case.recorded))
-            yield _too_low(case.lr, None, message, chart, {"moved": moved})
-        return
-    own = case.trial(origin)
+    moved = max(_moved(origin, now, name) for name in matrices(now.weights))
+    crawls = done >= 100 and moved < 1e-5 * math.sqrt(done) and not now.skill() > 0.05
+    if not (crawls or (moved == 0 and _rates(case) == [0])):
+        return None
+    message = f"At lr={case.lr:g}, the weights have moved by {moved:.1g} of their size."
+    return _too_low(message, case.chart("Loss", Line(case.recorded)), {"moved": moved}, {})
+
+
+def _outrun(case: Case) -> Finding | None:
+    origin, now, lr = case.origin, case.now, case.lr or 0
+    own, done = case.trial(origin), case.iteration - origin.iteration
     peak = max([own.rate, *case.rates[origin.iteration :]])
-    if not own.ratios or max(_rates(case)) > 3 * peak and max(_rates(case)) > 1e-5:
-        return  # it is warming up
-    ratio, patient = float(np.median(list(own.ratios.values()))), done >= 200
-    if not 0 < ratio < (1e-3 if patient else 1.5e-4):
-        return
+    if not own.ratios or max(_rates(case)) > max(3 * peak, 1e-5):
+        return None  # it is warming up
+    # A slow start is no fault yet. Once the run has had its time, less evidence will do.
+    ratio, had_time = float(np.median(list(own.ratios.values()))), done >= 200
+    if not 0 < ratio < (1e-3 if had_time else 1.5e-4):
+        return None
     least = max(2, math.ceil(math.log10(3e-4 / ratio)))
     trials = {10.0**power: case.trial(origin, 10.0**power) for power in range(least, least + 3)}
     factor = min(trials, key=lambda each: trials[each].final)
-    gain = own.losses[0] - trials[factor].final
-    pace = (
-        (origin.loss - now.loss) / done
-        if done > TRIAL_STEPS
-        else (own.losses[0] - own.losses[-1]) / TRIAL_STEPS
+    gain, pace = (
+        own.losses[0] - trials[factor].final,
+        (own.losses[0] - own.losses[-1]) / TRIAL_STEPS,
     )
+    if done > TRIAL_STEPS:
+        pace = (origin.loss - now.loss) / done
     outrun = gain > case.scale / 20 and pace * max(done, 300) < gain / 5
-    frozen = max(own.ratios.values()) < 1e-5 and not now.skill() > 0.05 and bool(case.constants)
-    if frozen or (outrun and (patient or factor > 100)):
-        message = f"At lr={case.lr:g}, a step moves the weights by {ratio:.0e} of their size."
-        if outrun:
-            message += (
-                f" In {TRIAL_STEPS} steps the loss goes from {number(own.losses[0])} to "
-                f"{number(own.final)}; at {case.lr * factor:.2g}, to "
-                f"{number(trials[factor].final)}."
-            )
-        trials = {1.0: own, **trials}
-        evidence = {"ratio": ratio, "losses": {case.lr * k: t.final for k, t in trials.items()}}
-        better = case.lr * (factor if outrun else 10.0**least)
-        yield _too_low(case.lr, better, message, _trials(case, trials), evidence)
+    frozen = max(own.ratios.values()) < 1e-5 and now.skill() <= 0.05
+    if not (frozen or (outrun and (had_time or factor > 100))):
+        return None
+    message = f"At lr={lr:g}, a step moves the weights by {ratio:.0e} of their size."
+    if outrun:
+        message += (
+            f" A trial of {TRIAL_STEPS} steps ends with {own.outcome}; at {lr * factor:.2g}, with "
+            f"{trials[factor].outcome}."
+        )
+    trials = {1.0: own, **trials}
+    evidence = {"ratio": ratio, "losses": {lr * k: trial.final for k, trial in trials.items()}}
+    better = lr * (factor if outrun else 10.0**least)
+    return _too_low(message, _trials(case, trials), evidence, {"lr": float(f"{better:.2g}")})
 
 
-def _too_low(
-    lr: float, better: float | None, message: str, chart: Chart, evidence: dict
-) -> Finding:
+def _too_low(message: str, chart: Chart, evidence: dict, mend: dict) -> Finding:
     advice = "Raise the rate. lab.find_lr() suggests one."
-    mend = {} if better is None else {"lr": float(f"{better:.2g}")}
-    return Finding(
-        "lr-too-low", "the updater", message, advice, {"lr": lr, **evidence}, chart, mend=mend
-    )
+    return Finding("lr-too-low", "the updater", message, advice, evidence, chart, mend=mend)
 
 
 def _rates(case: Case) -> list[float]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,7 +60,25 @@ ORDER = (
 STIFLING = {"no-gradient", "identical-units", "vanishing-gradients", "unscaled-inputs"}
 
 TRAINING_LOSS = Measure("training loss", lambda box: mean_loss(box, sample_of(box)))
-_alerts: weakref.WeakKeyDictionary[Run, tuple[Any, int, Diagnosis]] = weakref.WeakKeyDictionary()
+
+
+class _Kept(NamedTuple):
+    """The alerts that were found at `iteration`, for a `version` that has held `since` a step."""
+
+    found: Diagnosis
+    version: Any
+    since: int
+    iteration: int
+
+    def is_stale(self, lab: Run) -> bool:
+        waited, losses = lab.iteration - self.iteration, lab.history.values("loss")
+        if not 0 <= waited < min(max(100, 2 * (self.iteration - self.since)), 20_000):
+            return True
+        before = losses[max(0, self.iteration - 20) : self.iteration + 1]
+        return waited > 20 and losses[-20:].mean() > before.mean() + abs(losses[0]) / 2
+
+
+_alerts: weakref.WeakKeyDictionary[Run, _Kept] = weakref.WeakKeyDictionary()
 
 
 def diagnose(lab: Run, confirm: bool = False) -> Diagnosis:
@@ -90,23 +108,26 @@ def diagnose(lab: Run, confirm: bool = False) -> Diagnosis:
 def alerts(lab: Run) -> Diagnosis:
     """The findings that need no trial, cheap enough to ask for again and again.
 
-    While the lab trains, they are renewed after an edit and whenever the run has grown by a
-    quarter, so their share of the time keeps shrinking. At rest, after any change.
+    While the lab trains, they are renewed after an edit, after a jump in the loss, and otherwise
+    at ever longer intervals. At rest, they are renewed after any change.
 
     >>> _ = nn.init.constant_(lab.model.bias, 100.0)
     >>> lk.probes.alerts(lab).codes
     ['initial-loss']
     """
-    key, iteration, found = _alerts.get(lab, (None, 0, Diagnosis()))
+    kept = _alerts.get(lab)
     if activity(lab) == "busy":
-        return found
-    if key != version(lab) or not 0 <= lab.iteration - iteration < max(100, iteration // 4):
+        return kept.found if kept else Diagnosis()
+    if kept and kept.version != version(lab):
+        kept = None
+    if kept is None or kept.is_stale(lab):
         try:
             found = _examine(lab, experiments=False)
         except Exception as error:  # the step that meets it says more
             found = Diagnosis(skipped={"every check": _reason(error)})
-        _alerts[lab] = version(lab), lab.iteration, found
-    return found
+        since = kept.since if kept else lab.iteration
+        kept = _alerts[lab] = _Kept(found, version(lab), since, lab.iteration)
+    return kept.found
 
 
 def _examine(lab: Run, experiments: bool) -> Diagnosis:

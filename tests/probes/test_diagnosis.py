@@ -269,3 +269,11 @@ def test_alerts_follow_the_run_and_are_kept_in_between():
     assert lk.probes.alerts(lab).codes[0] == "lr-too-high"
     lab.rewind(10)
     assert lk.probes.alerts(lab) == []
+
+
+def test_alerts_are_renewed_seldom_in_a_fit_but_at_once_when_the_loss_jumps():
+    lab, seen = classifier(updater=lk.Adam(lambda i, epoch: 1e-2 if i < 400 else 50.0)), []
+    lab.every(lambda lab: seen.append(lk.probes.alerts(lab)), steps=10)
+    lab.fit(steps=440, progress=False)
+    assert len({id(found) for found in seen[:40]}) == 3 and not any(seen[:40])
+    assert seen[-1].codes[0] == "lr-too-high"
