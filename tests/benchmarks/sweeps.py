@@ -1,6 +1,7 @@
 """A sweep of 64 runs against 64 hand-written loops: `python -m tests.benchmarks.sweeps`.
 
-Both sides build their models inside the timing, and the sweep its labs and its table too.
+Both sides build their models inside the timing, and the sweep its labs and its table too. That
+costs the same for any length of run, so the ratio is given for two lengths.
 """
 
 import argparse
@@ -14,10 +15,7 @@ import labkit as lk
 from tests.benchmarks.workloads import WORKLOADS, hand_epoch, interleaved, ratio
 
 TARGETS = {"tiny": 0.1, "small": 0.5}
-GRIDS = {
-    "8 rates x 8 seeds": {"lr": np.geomspace(1e-4, 1e-2, 8).tolist(), "seed": range(8)},
-    "64 seeds": {"lr": [1e-3], "seed": range(64)},
-}
+GRID = {"lr": np.geomspace(1e-4, 1e-2, 8).tolist(), "seed": range(8)}
 
 
 def measure(workload, grid, steps, epochs, rounds):
@@ -58,21 +56,19 @@ def measure(workload, grid, steps, epochs, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=50, help="in an epoch")
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, nargs="+", default=[4, 12])
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print(f"64 runs of {options.steps * options.epochs} steps, one thread")
-    print("| workload | grid | sweep | hand loops | ratio | target | loss gap: median, largest |")
+    print("| workload | steps | sweep | 64 loops | ratio | target | loss gap: median, largest |")
     print("| --- " * 7 + "|")
-    for (name, target), (label, grid) in itertools.product(TARGETS.items(), GRIDS.items()):
-        seconds, gaps = measure(
-            WORKLOADS[name], grid, options.steps, options.epochs, options.rounds
-        )
+    for (name, target), epochs in itertools.product(TARGETS.items(), options.epochs):
+        seconds, gaps = measure(WORKLOADS[name], GRID, options.steps, epochs, options.rounds)
         sweep, hand = (statistics.median(times) for times in seconds.values())
         print(
-            f"| {name} | {label} | {sweep:.2f} s | {hand:.2f} s | {ratio(*seconds.values()):.3f} "
-            f"| {target} | {np.median(gaps):.0e}, {max(gaps):.0e} |",
+            f"| {name} | {options.steps * epochs} | {sweep:.2f} s | {hand:.2f} s "
+            f"| {ratio(*seconds.values()):.3f} | {target} "
+            f"| {np.median(gaps):.0e}, {max(gaps):.0e} |",
             flush=True,
         )
 

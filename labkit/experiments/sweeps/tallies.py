@@ -43,7 +43,7 @@ class Tallies:
         for metric in stack.metrics:
             total, weight = map(as_numbers, measured.counts[metric.name])
             self._count(self.means, metric.name, total, weight)
-            mean = np.broadcast_to(total / np.where(weight, weight, np.nan), len(self.penalized))
+            mean = np.ones(len(self.penalized)) * total / weight  # NaN with nothing to count
             row[metric.name] = np.array([*map(metric.finish, mean)]) if metric.finish else mean
         return row
 

@@ -147,17 +147,19 @@ class Record:
                 trial.status = DONE if self.finished else INTERRUPTED
 
     def _fill(self, trial: Trial, run: int, done: int, steps: dict[str, np.ndarray]) -> None:
-        runner, state = trial.lab._runner, self.states[done][run]
+        runner, trainer, state = trial.lab._runner, trial.lab._trainer, self.states[done][run]
         trial.epochs = Columns(trial.epochs.upto(state["epoch"]))
-        with runner.session():
-            runner.trainer.restore(state)
-            runner.history._steps = Columns(steps)
-            runner.history._epochs = Columns(trial.epochs.arrays)
-            if first := runner.timeline.snapshots:
-                later = [Snapshot(at, 0, states[run], False) for at, states in self.states.items()]
-                runner.timeline.replace([*first, *later], [], 0, 0)
-            runner.replay.recorded_in = None  # a replay agrees within rounding, not bit for bit
-            runner.moved()
+        # A session around this would double its cost, and no user's code runs here.
+        modes = {name: module.training for name, module in trainer.parts.modules.items()}
+        trainer.restore(state)
+        trainer.parts.set_modes(modes)
+        trainer.stamp()
+        runner.history._steps, runner.history._epochs = Columns(steps), Columns(trial.epochs.arrays)
+        if first := runner.timeline.snapshots:
+            later = [Snapshot(at, 0, states[run], False) for at, states in self.states.items()]
+            runner.timeline.replace([*first, *later], [], 0, 0)
+        runner.replay.recorded_in = None  # a replay agrees within rounding, not bit for bit
+        runner.moved()
 
     def _updater_state(self, by_block: list[dict[str, ByRun]], run: int) -> State:
         states = {}
