@@ -204,10 +204,11 @@ class Timeline:
         listed = [f"{start} to {stop}" if stop > start else str(start) for start, stop in spans]
         listed = listed if len(listed) < 8 else [*listed[:3], "...", *listed[-3:]]
         reach = f"to the steps {', '.join(listed)}" if spans else "to no step"
+        if "workers" in kinds:
+            return f"It can be rewound {reach}. Steps that workers trained are not replayed."
         return (
             f"It can be rewound {reach}. Snapshots, of about {self.last_size:,} bytes each, and "
             f"edits keep to snapshot_bytes={self.budget:,}: raise that in lk.Lab or lab.set."
-            + " Steps that workers trained are not replayed." * ("workers" in kinds)
             + " A layer that changed its shape cuts off the steps before." * ("model" in kinds)
         )
 
