@@ -101,7 +101,7 @@ def dead_units(case: Case, reading: Reading, blatant: bool) -> Finding | None:
         "sample. No gradient passes them, so they stay off."
     )
     advice = "Start biases at zero, lower the rate, or use nn.LeakyReLU or a normalization layer."
-    peaks = units.peaks.sort().values
+    peaks = units.peaks.sort(descending=True).values
     marks = Points(range(len(peaks)), peaks), Rule(y=OFF_BELOW[units.kind], label="off below")
     chart = Chart("Largest input of each unit", *marks, x="unit, sorted", y="input")
     evidence = {"layer": units.layer, "share": units.dead}
