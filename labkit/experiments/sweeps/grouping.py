@@ -171,7 +171,9 @@ def _step_bytes(lab: Any) -> int:
     if FEWEST_PLACES * weights > MOST_BYTES:
         return weights
     kept: list[int] = []
-    counting = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes), id)
+    counting = torch.autograd.graph.saved_tensors_hooks(
+        lambda t: kept.append(t.nbytes), lambda t: t
+    )
     with suppress(Exception), Streams(0, lab._engine.device), with_gradients(), counting:
         call_model(copy_model(lab.model, {}), trainer.cursor.batch().x)  # training reports errors
     rows = min(trainer.cursor.batch_size, len(data))

@@ -11,7 +11,7 @@ import dis
 import enum
 import functools
 import types
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,17 +20,18 @@ from torch import Tensor, nn
 
 from labkit.run.model_state import digest
 
+Fingerprint = Any  # nested tuples, to compare and to hash
 DEEPEST = 8
 _CONSTANTS = (type(None), int, float, complex, str, bytes, range, enum.Enum, np.generic)
 _CONSTANTS_OF_TORCH = (torch.dtype, torch.device)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
 
-def of_model(model: nn.Module) -> Hashable:
+def of_model(model: nn.Module) -> Fingerprint:
     """The layers and their attributes; and of parameters and buffers, shapes and ties."""
     numbers: dict[int, int] = {}
 
-    def place(part: Any) -> Hashable:
+    def place(part: Any) -> Fingerprint:
         number = numbers.setdefault(id(part), len(numbers))
         if not isinstance(part, Tensor):
             return number
@@ -46,7 +47,7 @@ def of_model(model: nn.Module) -> Hashable:
     )
 
 
-def of_value(value: Any, depth: int = 0) -> Hashable:
+def of_value(value: Any, depth: int = 0) -> Fingerprint:
     """An attribute of a layer, or a setting such as the loss."""
     if isinstance(value, _CONSTANTS + _CONSTANTS_OF_TORCH):
         return type(value), value
@@ -73,7 +74,7 @@ def of_value(value: Any, depth: int = 0) -> Hashable:
     return id(value)
 
 
-def _attributes(module: nn.Module, depth: int) -> Hashable:
+def _attributes(module: nn.Module, depth: int) -> Fingerprint:
     own = vars(module).items()
     return tuple((k, of_value(value, depth)) for k, value in own if k not in _OF_EVERY_MODULE)
 
@@ -82,7 +83,7 @@ def _parts(module: nn.Module) -> dict[str, Any]:
     return {**module._parameters, **module._buffers, **module._modules}
 
 
-def _of_function(function: types.FunctionType, depth: int) -> Hashable:
+def _of_function(function: types.FunctionType, depth: int) -> Fingerprint:
     if _rebinds(function.__code__):
         return object()  # what it does depends on how often it was called
     held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -95,7 +96,7 @@ def _of_function(function: types.FunctionType, depth: int) -> Hashable:
     return function.__code__, id(function.__globals__), _of_held(tuple(held), depth)
 
 
-def _of_held(value: Any, depth: int) -> Hashable:
+def _of_held(value: Any, depth: int) -> Fingerprint:
     """A copy of a function shares what it holds, so what could change has to be the same object."""
     if type(value) is tuple:
         return tuple(_of_held(item, depth) for item in value)

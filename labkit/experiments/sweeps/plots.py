@@ -78,8 +78,8 @@ def heat_map(trials: Sequence[Trial], x: str, y: str, column: str) -> Chart:
             Points(xs[~good], ys[~good], hollow=True, color="gray", size=12),
         ]
         note += f" Dark is {limits[0]:.3g} and yellow {limits[1]:.3g}; hollow has no result."
-        logs = {"log_x": _far_apart([xs], 30), "log_y": _far_apart([ys], 30)}
-        return Chart(column, marks, x=x, y=y, note=note, height=1.3, **logs)
+        log_x, log_y = _far_apart([xs], 30), _far_apart([ys], 30)
+        return Chart(column, marks, x=x, y=y, note=note, height=1.3, log_x=log_x, log_y=log_y)
 
     grid = np.full((len(down), len(across)), np.nan)
     for cell, mean in means.items():

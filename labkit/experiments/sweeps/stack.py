@@ -67,7 +67,7 @@ class Stack:
         own = {name: t for name, t in self.parts.tensors().items() if t is not None}
         names = {id(tensor): name for name, tensor in reversed(own.items())}
         self.same_as = {name: names[id(tensor)] for name, tensor in own.items()}
-        self._slots = [
+        self._slots: list[tuple[Any, str, Tensor, str]] = [
             (table, key, tensor, names[id(tensor)])
             for module in self.model.modules()
             for table in (module._parameters, module._buffers)

@@ -106,7 +106,7 @@ class Record:
         parameters = self._part(stack.parameters, stack.members.values())
         averages = self._part(group.updates.averages, stack.members.values())
         buffers: ByRun = {
-            name: torch.unbind_copy(stack.buffers[first])
+            name: _copy_rows(stack.buffers[first])
             for name, first in stack.same_as.items()
             if first in stack.buffers
         }
@@ -174,7 +174,12 @@ class Record:
     def _part(self, flat: Tensor | None, members: Iterable[Member]) -> ByRun:
         """Copies that share no memory, so that one lab does not keep the others' alive."""
         views = {} if flat is None else self.group.stack.views(flat)
-        return {m.name: torch.unbind_copy(views[m.name]) for m in members if views}
+        return {m.name: _copy_rows(views[m.name]) for m in members if views}
+
+
+def _copy_rows(stacked: Tensor) -> Sequence[Tensor]:
+    unbind_copy: Any = torch.unbind_copy  # its types say that it returns nothing
+    return unbind_copy(stacked)
 
 
 def _row(tensors: ByRun, run: int) -> dict[str, Tensor]:

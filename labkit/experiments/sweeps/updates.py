@@ -177,7 +177,7 @@ class StackedUpdates:
 
     def _gather(self, listed: Sequence[Any]) -> list[tuple[Any, Tensor, PerRun]]:
         """Regularizers that differ only in their coefficient, which is 0 for a run without."""
-        kinds: dict[Hashable, tuple[Any, set[str], list[Any]]] = {}
+        kinds: dict[tuple[Any, ...], tuple[Any, set[str], list[Any]]] = {}
         for run, parts in enumerate(listed):
             for place, (part, names) in enumerate(parts):
                 key = (place, type(part), frozenset(names), getattr(part, "apply_lr", None))
