@@ -7,17 +7,17 @@ from labkit import datasets, schedules
 from labkit.data.data import Data
 from labkit.data.tables import read_table
 from labkit.engine.activations import keep
-from labkit.engine.averaging import Average
-from labkit.engine.clipping import Clip, Normalize
-from labkit.engine.losses import Term
-from labkit.engine.measures import ModelMetric, WholeSetMetric
 from labkit.engine.model import Model
-from labkit.engine.regularizers import L1, L2, WeightDecay
-from labkit.engine.sequences import SequenceLoss, sequence_loss
+from labkit.engine.scoring.losses import Term
+from labkit.engine.scoring.measures import ModelMetric, WholeSetMetric
+from labkit.engine.scoring.sequences import SequenceLoss, sequence_loss
 from labkit.engine.step import Step
-from labkit.engine.torch_optimizer import TorchOptimizer
-from labkit.engine.updater import Updater
-from labkit.engine.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
+from labkit.engine.updating.averaging import Average
+from labkit.engine.updating.clipping import Clip, Normalize
+from labkit.engine.updating.regularizers import L1, L2, WeightDecay
+from labkit.engine.updating.torch_optimizer import TorchOptimizer
+from labkit.engine.updating.updater import Updater
+from labkit.engine.updating.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
 from labkit.lab import Lab
 from labkit.playground import playground, race
 from labkit.run.callbacks import Checkpoint, EarlyStopping

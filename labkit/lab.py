@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from labkit.data.data import as_data, whole_number
-from labkit.engine.averaging import Average
 from labkit.engine.settings import Settings
-from labkit.engine.updaters import Adam
+from labkit.engine.updating.averaging import Average
+from labkit.engine.updating.updaters import Adam
 from labkit.experiments.launch import local_team
 from labkit.experiments.team import launched_team, launched_together
 from labkit.experiments.workers import TeamRunner, TeamTrainer

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from labkit.data.batches import Batch
-from labkit.engine.averaging import Averages
-from labkit.engine.flat import Flat
-from labkit.engine.layout import MOST_CACHED, Layout
-from labkit.engine.metrics import Metrics
-from labkit.engine.objective import Objective
 from labkit.engine.patterns import choose, listing
-from labkit.engine.regularizers import Regularization
 from labkit.engine.schedules import value_at
+from labkit.engine.scoring.metrics import Metrics
+from labkit.engine.scoring.objective import Objective
 from labkit.engine.settings import Settings
 from labkit.engine.step import Step
-from labkit.engine.updater import Updater
+from labkit.engine.updating.averaging import Averages
+from labkit.engine.updating.flat import Flat
+from labkit.engine.updating.layout import MOST_CACHED, Layout
+from labkit.engine.updating.regularizers import Regularization
+from labkit.engine.updating.updater import Updater
 
 
 class Engine:

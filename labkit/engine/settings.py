@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from labkit.data.data import whole_number
-from labkit.engine.averaging import Average
-from labkit.engine.clipping import Clip, Normalize
 from labkit.engine.patterns import unknown
-from labkit.engine.regularizers import Regularizer
 from labkit.engine.schedules import Scaled, Scheduled, base_of, check_number
 from labkit.engine.stages import STAGES, Stage
-from labkit.engine.updater import Updater
-from labkit.engine.updaters import Adam
+from labkit.engine.updating.averaging import Average
+from labkit.engine.updating.clipping import Clip, Normalize
+from labkit.engine.updating.regularizers import Regularizer
+from labkit.engine.updating.updater import Updater
+from labkit.engine.updating.updaters import Adam
 
 
 @dataclass(frozen=True, eq=False)

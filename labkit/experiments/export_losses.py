@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from labkit.data.batches import PARTS, Batch
-from labkit.engine.losses import NAMED, Loss, Term
-from labkit.engine.objective import Head
-from labkit.engine.pairs import is_binary
 from labkit.engine.patterns import name_of
-from labkit.engine.sequences import SequenceLoss
+from labkit.engine.scoring.losses import NAMED, Loss, Term
+from labkit.engine.scoring.objective import Head
+from labkit.engine.scoring.pairs import is_binary
+from labkit.engine.scoring.sequences import SequenceLoss
+from labkit.engine.scoring.weighting import ClassWeights
 from labkit.engine.step import Step
-from labkit.engine.weighting import ClassWeights
 from labkit.experiments.export_code import Script, indented, literal
 
 FUNCTIONS = {

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from labkit.engine import updaters
-from labkit.engine.clipping import Clip, Normalize
 from labkit.engine.engine import Engine
-from labkit.engine.regularizers import L1, L2, WeightDecay
 from labkit.engine.schedules import value_at
-from labkit.engine.torch_optimizer import TorchOptimizer
-from labkit.engine.updater import Updater
+from labkit.engine.updating import updaters
+from labkit.engine.updating.clipping import Clip, Normalize
+from labkit.engine.updating.regularizers import L1, L2, WeightDecay
+from labkit.engine.updating.torch_optimizer import TorchOptimizer
+from labkit.engine.updating.updater import Updater
 from labkit.experiments.export_code import Script, indented, literal
 
 BUILT_IN = (updaters.SGD, updaters.Adam, updaters.Adagrad, updaters.Adadelta, updaters.RMSprop)

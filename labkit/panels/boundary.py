@@ -13,7 +13,7 @@ from labkit.charts.marks import Mark
 from labkit.data.batches import Batch
 from labkit.data.data import Data
 from labkit.data.trees import map_tree
-from labkit.engine.losses import Loss
+from labkit.engine.scoring.losses import Loss
 from labkit.engine.step import Step
 from labkit.panels import verdicts
 from labkit.panels.names import class_names, plane_names

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from labkit.charts import Bars, Chart, Image, Line, Points, image_grid
-from labkit.engine.objective import Head
+from labkit.engine.scoring.objective import Head
 from labkit.engine.step import Step
 from labkit.engine.values import align
 from labkit.panels import verdicts

@@ -14,8 +14,8 @@ from labkit.data.batches import Batch, count_rows, take_rows
 from labkit.data.cursors import open_cursor
 from labkit.data.data import Data
 from labkit.data.trees import leaves
-from labkit.engine.losses import Loss
-from labkit.engine.objective import Head
+from labkit.engine.scoring.losses import Loss
+from labkit.engine.scoring.objective import Head
 from labkit.engine.step import Step
 from labkit.engine.values import align
 from labkit.panels.panel import NothingToShow

@@ -10,8 +10,8 @@ from torch import nn
 from labkit import datasets
 from labkit.data.data import whole_number
 from labkit.engine.patterns import unknown
-from labkit.engine.regularizers import L1
-from labkit.engine.updaters import SGD, Adam
+from labkit.engine.updating.regularizers import L1
+from labkit.engine.updating.updaters import SGD, Adam
 
 
 class Feature(NamedTuple):

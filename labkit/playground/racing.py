@@ -11,10 +11,10 @@ import torch
 from labkit.charts import Chart, Line, Plottable, Points, Rule
 from labkit.data.data import whole_number
 from labkit.engine.formula import spell
-from labkit.engine.losses import Term
 from labkit.engine.model import Model
+from labkit.engine.scoring.losses import Term
 from labkit.engine.step import Step
-from labkit.engine.updater import Updater
+from labkit.engine.updating.updater import Updater
 from labkit.lab import Lab
 from labkit.playground.showing import Showable
 from labkit.playground.surfaces import Pair, Surface, as_point, as_surface

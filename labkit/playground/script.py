@@ -12,8 +12,8 @@ from torch import Tensor
 
 from labkit.engine.formula import spell
 from labkit.engine.schedules import Schedule
-from labkit.engine.torch_optimizer import TorchOptimizer
-from labkit.engine.updater import Updater
+from labkit.engine.updating.torch_optimizer import TorchOptimizer
+from labkit.engine.updating.updater import Updater
 from labkit.experiments.export_code import literal, wrapped
 from labkit.lab import Lab
 from labkit.playground.choices import FEATURES, OWN, Choices

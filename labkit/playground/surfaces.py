@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from labkit.charts import Image, Points, contours
-from labkit.engine.updater import Updater
-from labkit.engine.updaters import SGD, Adagrad, Adam, RMSprop
+from labkit.engine.updating.updater import Updater
+from labkit.engine.updating.updaters import SGD, Adagrad, Adam, RMSprop
 
 Pair = tuple[float, float]
 

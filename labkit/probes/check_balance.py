@@ -11,9 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from labkit.charts import Bars, Chart
-from labkit.engine.losses import Term
-from labkit.engine.regularizers import Regularizer, WeightDecay
 from labkit.engine.schedules import base_of
+from labkit.engine.scoring.losses import Term
+from labkit.engine.updating.regularizers import Regularizer, WeightDecay
 from labkit.probes.case import TRIAL_STEPS, Case, Reading, matrices, mean_loss, sample_of
 from labkit.probes.findings import Finding, Measure, number
 from labkit.probes.layers import norm

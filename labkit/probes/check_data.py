@@ -13,10 +13,10 @@ from torch import Tensor
 from labkit.charts import Bars, Chart, Line, Rule
 from labkit.data.batches import Batch
 from labkit.data.trees import leaves
-from labkit.engine.clipping import Clip
-from labkit.engine.losses import Loss
-from labkit.engine.objective import Head
+from labkit.engine.scoring.losses import Loss
+from labkit.engine.scoring.objective import Head
 from labkit.engine.step import Step
+from labkit.engine.updating.clipping import Clip
 from labkit.probes.case import Case, sample_of
 from labkit.probes.findings import Finding, Measure, number, quoted
 from labkit.probes.guessing import class_axis, class_totals, counted

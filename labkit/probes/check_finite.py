@@ -11,7 +11,7 @@ import torch
 
 from labkit.charts import Bars, Chart, Line, Rule
 from labkit.data.trees import leaves
-from labkit.engine.clipping import Clip
+from labkit.engine.updating.clipping import Clip
 from labkit.probes.case import Case, mean_loss
 from labkit.probes.findings import Finding, quoted
 from labkit.run.guards import NonFiniteError

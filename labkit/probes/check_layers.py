@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from labkit.charts import Bars, Chart, Image, Line, Points, Rule
 from labkit.data.trees import leaves
-from labkit.engine.clipping import Clip
+from labkit.engine.updating.clipping import Clip
 from labkit.probes.case import DOING_WELL, Case, Reading
 from labkit.probes.findings import Finding, number
 from labkit.probes.layers import norm

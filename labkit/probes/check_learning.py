@@ -12,9 +12,9 @@ import torch
 
 from labkit.charts import Chart, Line
 from labkit.data.batches import Batch
-from labkit.engine.regularizers import WeightDecay
 from labkit.engine.step import Step
-from labkit.engine.updaters import Adam
+from labkit.engine.updating.regularizers import WeightDecay
+from labkit.engine.updating.updaters import Adam
 from labkit.probes.case import Case, mean_loss, sample_of
 from labkit.probes.check_data import error_rate
 from labkit.probes.check_layers import forgetting

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from labkit.charts import Bars, Chart, Image, histogram
 from labkit.data.batches import Batch, take_rows
 from labkit.data.trees import leaves, map_tree
-from labkit.engine.losses import Loss
+from labkit.engine.scoring.losses import Loss
 from labkit.probes.case import Case
 from labkit.probes.findings import Finding, number, quoted
 from labkit.probes.guessing import class_axis, loss_of_guess

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from labkit.engine.losses import Loss
-from labkit.engine.objective import Head
+from labkit.engine.scoring.losses import Loss
+from labkit.engine.scoring.objective import Head
 from labkit.engine.step import Step
 from labkit.probes.sandbox import loss_of_output
 

@@ -19,12 +19,12 @@ from torch import Tensor
 from labkit.data.batches import Batch, count_rows
 from labkit.data.cursors import LoaderCursor, RowCursor, open_cursor
 from labkit.data.trees import copy_tree, leaves
-from labkit.engine.averaging import standing_in
 from labkit.engine.gradients import differentiate
-from labkit.engine.objective import Head
-from labkit.engine.regularizers import L1
 from labkit.engine.schedules import value_at
+from labkit.engine.scoring.objective import Head
 from labkit.engine.step import Step
+from labkit.engine.updating.averaging import standing_in
+from labkit.engine.updating.regularizers import L1
 from labkit.engine.values import widen
 from labkit.run.custom_stages import adapt
 from labkit.run.guards import NonFiniteError, Tripped, describe

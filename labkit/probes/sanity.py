@@ -14,9 +14,9 @@ from labkit.charts import Chart, Image, Line, Plottable, Rule
 from labkit.data.batches import Batch, take_rows
 from labkit.data.data import whole_number
 from labkit.data.trees import leaves, map_tree
-from labkit.engine.losses import Loss
+from labkit.engine.scoring.losses import Loss
 from labkit.engine.step import Step
-from labkit.engine.updaters import Adam
+from labkit.engine.updating.updaters import Adam
 from labkit.probes.sandbox import (
     Sandbox,
     data_loss,

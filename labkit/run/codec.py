@@ -14,17 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.engine import schedules, updaters
-from labkit.engine.averaging import Average
-from labkit.engine.clipping import Clip, Normalize
-from labkit.engine.losses import Term
-from labkit.engine.measures import ModelMetric, WholeSetMetric
+from labkit.engine import schedules
 from labkit.engine.patterns import name_of
-from labkit.engine.regularizers import L1, L2, WeightDecay
+from labkit.engine.scoring.losses import Term
+from labkit.engine.scoring.measures import ModelMetric, WholeSetMetric
 from labkit.engine.settings import Settings
 from labkit.engine.stages import STAGES
-from labkit.engine.torch_optimizer import TorchOptimizer
-from labkit.engine.updater import Updater
+from labkit.engine.updating import updaters
+from labkit.engine.updating.averaging import Average
+from labkit.engine.updating.clipping import Clip, Normalize
+from labkit.engine.updating.regularizers import L1, L2, WeightDecay
+from labkit.engine.updating.torch_optimizer import TorchOptimizer
+from labkit.engine.updating.updater import Updater
 from labkit.run.changes import Change
 
 # The names and the fields of these classes are part of the file format.

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from labkit.engine.patterns import unknown
-from labkit.engine.regularizers import WeightDecay
 from labkit.engine.stages import STAGES
 from labkit.engine.step import FIELDS, FILLED_BY
+from labkit.engine.updating.regularizers import WeightDecay
 from labkit.run.table import Table, text
 
 SOURCES = {

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from labkit.data.batches import as_tensors
-from labkit.engine.averaging import standing_in
 from labkit.engine.engine import Engine
 from labkit.engine.patterns import unknown
+from labkit.engine.updating.averaging import standing_in
 from labkit.run.walk import Listener, Walk
 
 

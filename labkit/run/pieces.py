@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from labkit.data.batches import take_rows
 from labkit.data.trees import join_trees, map_tree
 from labkit.engine.activations import Kept
-from labkit.engine.losses import Term
+from labkit.engine.scoring.losses import Term
 from labkit.engine.stages import Stage
 from labkit.engine.step import FIELDS, Step
 from labkit.engine.values import widen

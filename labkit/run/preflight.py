@@ -13,8 +13,8 @@ from labkit.data.batches import Batch
 from labkit.data.cursors import Cursor
 from labkit.data.data import Data
 from labkit.data.trees import leaves
-from labkit.engine.losses import Loss
 from labkit.engine.model import call_model
+from labkit.engine.scoring.losses import Loss
 from labkit.engine.step import Step
 
 TWICE = {  # the last operation of a model, the losses that do it again, and the layer's class

@@ -209,7 +209,8 @@ class Timeline:
         return (
             f"It can be rewound {reach}. Snapshots, of about {self.last_size:,} bytes each, and "
             f"edits keep to snapshot_bytes={self.budget:,}: raise that in lk.Lab or lab.set."
-            + " A layer that changed its shape cuts off the steps before." * ("model" in kinds)
+            + " A layer that changed its shape cuts off the steps before."
+            * ("model" in kinds)
         )
 
     def trim(self) -> None:

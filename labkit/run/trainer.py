@@ -20,7 +20,7 @@ from labkit.engine.model import call_model
 from labkit.engine.settings import Settings
 from labkit.engine.stages import STAGES, Stage
 from labkit.engine.step import Step
-from labkit.engine.updater import Updater
+from labkit.engine.updating.updater import Updater
 from labkit.run import preflight
 from labkit.run.custom_stages import adapt
 from labkit.run.evaluation import evaluate

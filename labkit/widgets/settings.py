@@ -10,9 +10,9 @@ from typing import Any
 
 import ipywidgets
 
-from labkit.engine.clipping import Clip
-from labkit.engine.regularizers import L1, L2, WeightDecay
-from labkit.engine.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
+from labkit.engine.updating.clipping import Clip
+from labkit.engine.updating.regularizers import L1, L2, WeightDecay
+from labkit.engine.updating.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
 from labkit.run.run import Run
 from labkit.widgets.board import Board, discard, styled
 

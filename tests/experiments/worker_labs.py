@@ -1,4 +1,4 @@
-"""Labs that the worker tests train, and the script that `torchrun` runs: its argument is a folder."""
+"""Labs that the worker tests train, and the script that `torchrun` runs on a folder."""
 
 import os
 import sys

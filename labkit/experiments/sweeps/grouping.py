@@ -14,12 +14,12 @@ from labkit.data.batches import PARTS
 from labkit.data.data import Data
 from labkit.data.streams import Streams
 from labkit.data.trees import leaves, map_tree
-from labkit.engine.clipping import Clip, Normalize
-from labkit.engine.measures import ModelMetric, WholeSetMetric, is_stateful
 from labkit.engine.model import call_model
-from labkit.engine.regularizers import L1, L2, WeightDecay
+from labkit.engine.scoring.measures import ModelMetric, WholeSetMetric, is_stateful
 from labkit.engine.stages import STAGES
-from labkit.engine.updater import Updater
+from labkit.engine.updating.clipping import Clip, Normalize
+from labkit.engine.updating.regularizers import L1, L2, WeightDecay
+from labkit.engine.updating.updater import Updater
 from labkit.experiments.sweeps import likeness
 from labkit.experiments.sweeps.trial import Trial
 from labkit.experiments.sweeps.updates import ELEMENTWISE

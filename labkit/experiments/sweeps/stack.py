@@ -15,7 +15,7 @@ from labkit.data.batches import Batch
 from labkit.data.trees import leaves, map_tree
 from labkit.engine import stages
 from labkit.engine.engine import Engine
-from labkit.engine.metrics import Metric
+from labkit.engine.scoring.metrics import Metric
 from labkit.engine.step import Step
 from labkit.experiments.sweeps import likeness
 from labkit.run.model_state import ModelParts, copy_model

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.engine.flat import Member
-from labkit.engine.layout import rule_of
+from labkit.engine.updating.flat import Member
+from labkit.engine.updating.layout import rule_of
 from labkit.experiments.sweeps.group import DRAWS, Group
 from labkit.experiments.sweeps.stack import Unsuited
 from labkit.experiments.sweeps.trial import (

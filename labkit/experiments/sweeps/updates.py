@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.engine.blocks import Block
-from labkit.engine.clipping import SCOPES, Normalize
 from labkit.engine.engine import Engine, is_scheduled
-from labkit.engine.regularizers import L2
 from labkit.engine.schedules import value_at
 from labkit.engine.step import Step
-from labkit.engine.updater import State, Updater
-from labkit.engine.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
+from labkit.engine.updating.blocks import Block
+from labkit.engine.updating.clipping import SCOPES, Normalize
+from labkit.engine.updating.regularizers import L2
+from labkit.engine.updating.updater import State, Updater
+from labkit.engine.updating.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
 
 # Their rules treat each weight alone, and give an update in proportion to the rate. So one call
 # with a rate of 1 serves all the runs whose other options agree.

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.engine.losses import Loss, Term, resolve_loss
-from labkit.engine.measures import (
+from labkit.engine.patterns import name_of
+from labkit.engine.scoring.losses import Loss, Term, resolve_loss
+from labkit.engine.scoring.measures import (
     ModelMetric,
     WholeSetMetric,
     is_stateful,
@@ -22,8 +23,7 @@ from labkit.engine.measures import (
     unmasked_rows,
     weight_keyword,
 )
-from labkit.engine.objective import BARE, Head, Objective, per_output
-from labkit.engine.patterns import name_of
+from labkit.engine.scoring.objective import BARE, Head, Objective, per_output
 from labkit.engine.step import Step
 from labkit.engine.values import align, divide, no_grad, readable, widen
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from labkit.engine.schedules import Scheduled, check_number
-from labkit.engine.updater import State, Updater
+from labkit.engine.updating.updater import State, Updater
 
 
 class _BuiltIn(Updater):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from labkit.engine.patterns import name_of, unknown
-from labkit.engine.sequences import SequenceLoss, position_losses
+from labkit.engine.scoring.sequences import SequenceLoss, position_losses
 from labkit.engine.step import Step
 from labkit.engine.values import under_vmap
 

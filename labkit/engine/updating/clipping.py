@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.engine.flat import Flat
 from labkit.engine.formula import Part
 from labkit.engine.patterns import unknown
 from labkit.engine.schedules import check_number
+from labkit.engine.updating.flat import Flat
 from labkit.engine.values import readable
 
 SCOPES = ("model", "layer", "parameter")

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from labkit.data.trees import copy_tree
-from labkit.engine.blocks import Block
-from labkit.engine.flat import Flat, Member
 from labkit.engine.patterns import unknown
-from labkit.engine.torch_optimizer import TorchBlock, TorchOptimizer
-from labkit.engine.updater import Updater
+from labkit.engine.updating.blocks import Block
+from labkit.engine.updating.flat import Flat, Member
+from labkit.engine.updating.torch_optimizer import TorchBlock, TorchOptimizer
+from labkit.engine.updating.updater import Updater
 
 MOST_CACHED = 256  # a model that routes its rows may use other parameters in every step
 

@@ -11,13 +11,20 @@ from torch import Tensor
 
 from labkit.data.batches import Batch, check_weights
 from labkit.data.trees import map_tree
-from labkit.engine.losses import Loss, Term, resolve_loss
-from labkit.engine.pairs import Pair, as_mask, make_pair, unreduced
 from labkit.engine.patterns import listing, unknown
 from labkit.engine.schedules import check_number, value_at
+from labkit.engine.scoring.losses import Loss, Term, resolve_loss
+from labkit.engine.scoring.pairs import Pair, as_mask, make_pair, unreduced
+from labkit.engine.scoring.weighting import (
+    REDUCTIONS,
+    ClassWeights,
+    Share,
+    balanced,
+    divisor_of,
+    reduce,
+)
 from labkit.engine.step import Step
 from labkit.engine.values import align, readable, widen
-from labkit.engine.weighting import REDUCTIONS, ClassWeights, Share, balanced, divisor_of, reduce
 
 BARE = "output"  # the key of what was given once for all outputs, until their names are known
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from labkit.engine.losses import Loss
-from labkit.engine.pairs import Pair, is_binary, mismatch, require
 from labkit.engine.schedules import check_number
+from labkit.engine.scoring.losses import Loss
+from labkit.engine.scoring.pairs import Pair, is_binary, mismatch, require
 from labkit.engine.values import align, divide, readable
 
 REDUCTIONS = ("weighted_mean", "mean", "nonzero_mean", "sum")

@@ -9,10 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from labkit.engine.blocks import Block
-from labkit.engine.flat import Flat, Member
 from labkit.engine.schedules import check_number
-from labkit.engine.updater import Updater
+from labkit.engine.updating.blocks import Block
+from labkit.engine.updating.flat import Flat, Member
+from labkit.engine.updating.updater import Updater
 
 
 class TorchOptimizer(Updater):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.engine.flat import Flat, Member, working_dtype
-from labkit.engine.updater import State, Updater
+from labkit.engine.updating.flat import Flat, Member, working_dtype
+from labkit.engine.updating.updater import State, Updater
 
 
 class Block:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.engine.flat import Flat
 from labkit.engine.formula import Part
-from labkit.engine.layout import MOST_CACHED, Layout
 from labkit.engine.patterns import Patterns, choose
 from labkit.engine.schedules import Scheduled, check_number, value_at
 from labkit.engine.step import Step
+from labkit.engine.updating.flat import Flat
+from labkit.engine.updating.layout import MOST_CACHED, Layout
 from labkit.engine.values import no_grad, widen
 
 

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.engine.losses import NAMED, Loss
-from labkit.engine.pairs import (
+from labkit.engine.patterns import name_of, unknown
+from labkit.engine.scoring.losses import NAMED, Loss
+from labkit.engine.scoring.pairs import (
     Pair,
     is_binary,
     make_pair,
@@ -23,7 +24,6 @@ from labkit.engine.pairs import (
     same_shape,
     unreduced,
 )
-from labkit.engine.patterns import name_of, unknown
 from labkit.engine.values import align, readable
 
 Values = tuple[Tensor, Tensor | None]  # unreduced values, and their mask

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from labkit.data.batches import check_mask
-from labkit.engine.losses import Loss
+from labkit.engine.scoring.losses import Loss
 from labkit.engine.values import align, of_all_runs, readable, widen
 
 

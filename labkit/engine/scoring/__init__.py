@@ -1,0 +1,1 @@
+"""The parts behind `loss`, `weight` and `metrics`. Start reading at `objective.py`."""
