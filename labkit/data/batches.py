@@ -33,7 +33,8 @@ class Batch(NamedTuple):
 
 def place(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
     if isinstance(tree, torch.nn.utils.rnn.PackedSequence):  # its sizes must stay on the CPU
-        return tree.to(device=device)._replace(data=place(tree.data, device, dtype))
+        packed: Any = tree
+        return packed.to(device)._replace(data=place(tree.data, device, dtype))
     return map_tree(lambda t: t.to(device, dtype if t.is_floating_point() else t.dtype), tree)
 
 

@@ -61,8 +61,8 @@ class ModelParts:
     def put(self, values: Mapping[str, Tensor | None]) -> None:
         """Write values into the tensors' own storage, where dtype and shape allow."""
         for name, value in values.items():
-            owner: dict[str, Any]
-            owner, key = self.slots.get(name) or (self.parameters, name)
+            slot: tuple[Any, str] = self.slots.get(name) or (self.parameters, name)
+            owner, key = slot
             tensor = _held(owner, key)
             if tensor is not None and value is not None and _can_hold(tensor, value):
                 tensor.data.copy_(value)  # through .data, so that a paused step's graph stays valid
