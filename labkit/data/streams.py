@@ -24,6 +24,11 @@ class _Guess(tuple[Any, Any, list[torch.Tensor]]):
     pass
 
 
+def _moved(old: State, new: State) -> tuple[bool, bool]:
+    """Whether Python's or numpy's stream has moved, and whether one of torch's has."""
+    return old[:2] != new[:2], not all(map(torch.equal, old[2], new[2]))
+
+
 class _DeviceGenerator:
     """An accelerator's global generator, with the methods of a `torch.Generator`."""
 
@@ -57,33 +62,41 @@ class Streams:
         self._bits: Any = np.random.PCG64(seed)
         numpy_state = {**self._bits.state, "has_gauss": 0, "gauss": 0.0}
         self._resting: State = (random.Random(seed).getstate(), numpy_state, states)
-        self.active = self._draws = False
-        self._idle: tuple[Any, Any] | None = None
+        self.active = self._torch_draws = self._others_draw = False
+        self._idle: State | None = None
         self._guesses = 0
 
     def get(self) -> State:
         return self._read() if self.active else self._resting
 
     def guess(self) -> State:
-        """As `get`, but faster while nothing seems to draw from Python or numpy.
+        """As `get`, but faster while nothing seems to draw from a stream.
 
-        Their states are taken to be as they last were. That is looked into ever more rarely, and
+        Its state is then taken to be as it last was. That is looked into ever more rarely, and
         `guessed_right` tells for sure.
         """
         self._guesses += 1
-        if self._idle is not None and self._guesses & (self._guesses - 1):  # no power of two
-            return _Guess((*self._idle, [generator.get_state() for generator in self.generators]))
-        state = self._read()
-        self._note(state)
-        self._idle = None if self._draws else state[:2]
-        return state
+        idle = self._idle
+        if idle is None or self._others_draw or not self._guesses & (self._guesses - 1):
+            state = self._read()
+            self._note(state)
+            self._idle = _Guess(state)
+            return state
+        if self._torch_draws:
+            return _Guess((*idle[:2], [generator.get_state() for generator in self.generators]))
+        return idle
 
     def guessed_right(self, state: State) -> bool:
-        return not isinstance(state, _Guess) or state[:2] == self._read()[:2]
+        if isinstance(state, _Guess):
+            exact = self._torch_draws and state is not self._idle  # its part was really read
+            others_moved, torch_moved = _moved(state, self._read())
+            return not others_moved and (exact or not torch_moved)
+        return True
 
     def _note(self, state: State) -> None:
-        if self._idle not in (None, state[:2]):
-            self._idle, self._draws = None, True
+        if self._idle is not None and not self._others_draw:
+            self._others_draw, torch_moved = _moved(self._idle, state)
+            self._torch_draws |= torch_moved
 
     def set(self, state: State) -> None:
         self._idle = None

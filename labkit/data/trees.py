@@ -36,7 +36,7 @@ def leaves(tree: Any) -> Iterator[Tensor]:
 
 def copy_tree(tree: Any) -> Any:
     """A copy that shares neither memory nor a graph with the original."""
-    return map_tree(lambda tensor: tensor.detach().clone(), tree)
+    return map_tree(lambda t: (t.detach() if t.requires_grad else t).clone(), tree)
 
 
 def join_trees(trees: Sequence[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,8 @@ class History:
     ((3, 2), ['loss', 'lr'])
     """
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, settle: Callable[[], None]) -> None:
+        self._settle = settle  # brings in the steps that a running fit has yet to count
         self._timeline, self._trainer = timeline, timeline.trainer
         self._steps, self._epochs = Columns(), Columns()
         self.abandoned: list[Future] = []
@@ -92,6 +94,7 @@ class History:
 
     @property
     def names(self) -> list[str]:
+        self._settle()
         return ["loss", *(name for name in self._steps.arrays if name not in ("loss", "lr")), "lr"]
 
     @property
@@ -100,7 +103,8 @@ class History:
         return list(self._epochs.arrays) or ["loss", "lr", "iteration"]
 
     def values(self, name: str, future: bool = False) -> np.ndarray:
-        return self._steps.view(name, self.length if future else self._trainer.iteration)
+        length = self.length
+        return self._steps.view(name, length if future else self._trainer.iteration)
 
     def epoch_values(self, name: str, future: bool = False) -> np.ndarray:
         return self._epochs.view(name, self._epochs.length if future else self._trainer.epoch)
@@ -108,6 +112,7 @@ class History:
     @property
     def length(self) -> int:
         """The steps recorded, which after a rewind are more than `lab.iteration`."""
+        self._settle()
         return self._steps.length
 
     @property

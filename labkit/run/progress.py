@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+REDRAW_SECONDS = 0.25
 
 
 def in_notebook() -> bool:
@@ -14,25 +17,30 @@ def in_notebook() -> bool:
 
 
 @contextmanager
-def progress_bar(lab: Any, total: int | None) -> Iterator[None]:
+def progress_bar(lab: Any, total: int | None) -> Iterator[Callable[[], None]]:
+    """It yields a function to call between steps. Reading only the history, it needs no pause."""
     from tqdm import tqdm
 
-    start, history = lab.iteration, lab.history
+    start, history, due = lab.iteration, lab.history, 0.0
 
     def show() -> None:
         figures = {"epoch": lab.epoch}
-        if lab.iteration:
-            figures["loss"] = history.values("loss")[-1]
+        if len(losses := history.values("loss")):
+            figures["loss"] = losses[-1]
         for name in history.epoch_names if lab.epoch else ():
             if name.startswith("val_"):
                 figures[name] = history.epoch_values(name)[-1]
         bar.set_postfix(figures, refresh=False)
         bar.update(lab.iteration - start - bar.n)
 
+    def tick() -> None:
+        nonlocal due
+        if (now := time.perf_counter()) >= due:
+            due = now + REDRAW_SECONDS
+            show()
+
     with tqdm(total=total, unit="step") as bar:
-        lab._observers.append(show)
         try:
-            yield
+            yield tick
         finally:
-            lab._observers.remove(show)
             show()

@@ -31,7 +31,7 @@ class Runner:
     def __init__(self, trainer: Trainer, budget: int) -> None:
         self.trainer = trainer
         self.timeline = Timeline(trainer, budget)
-        self.history = History(self.timeline)
+        self.history = History(self.timeline, self._settle)
         self.replay = Replay(self.timeline, self.history)
         self.watchers: list[Handle] = []
         self.callbacks: list[Handle] = []
@@ -162,7 +162,7 @@ class Runner:
     def commit(self, walk: Walk) -> None:
         trainer, timeline, step = self.trainer, self.timeline, walk.step
         self.walk = None
-        if trainer.iteration < self.history.length or timeline.applied < timeline.total:
+        if trainer.iteration < self.history._steps.length or timeline.applied < timeline.total:
             self._branch()
         if step._changes:
             fields = ", ".join(dict.fromkeys(change.field for change in step._changes))
@@ -170,7 +170,10 @@ class Runner:
         if step._together:
             self._note_workers()
         ended = trainer.finish(step)
-        if trainer.on_cpu or ended or step._checked or len(trainer.pending) > MOST_PENDING:
+        snapshot_due = trainer.iteration >= timeline.next_due
+        # Figures are cheaper to count many at a time, and on an accelerator each count is a wait.
+        timely = snapshot_due if trainer.on_cpu else step._checked
+        if ended or timely or len(trainer.pending) > MOST_PENDING:
             self._settle()
         if self.callbacks:
             counts = {"steps": trainer.iteration, "epochs": trainer.epoch + 1 if ended else None}
@@ -181,7 +184,9 @@ class Runner:
             self._meddled = False
             self._settle()
             self.record("model changed by a watcher", "model")
-        if step._checked:
+        if step._checked and self.sound == step.iteration:
+            self.sound += 1
+        elif step._checked:
             self.check_unchecked(parameters=False)
         if trainer.iteration >= timeline.next_due and not trainer.pending:
             timeline.snapshot()
@@ -311,7 +316,7 @@ class Runner:
             timeline.record("", "workers")
 
     def _settle(self) -> None:
-        for figures, row in self.trainer.settle():
+        for figures, row in self.trainer.settle() if self.trainer.pending else ():
             row["lr"] = math.nan if figures.lr is None else figures.lr
             self.history._steps.append(row)
             self._bad_loss |= figures.loss is not None and not math.isfinite(row["loss"])

@@ -284,9 +284,15 @@ class Stepping:
         total = min((count for count in totals if count is not None), default=None)
         try:
             self._fitting, self._runner.stopping = True, False
-            with self._progress(total) if progress else nullcontext():
+            with self._progress(total) if progress else nullcontext() as tick:
+
+                def done() -> bool:
+                    if tick is not None:
+                        tick()
+                    return trainer.iteration >= last_step or trainer.epoch >= last_epoch
+
                 self._notify()
-                yield lambda: trainer.iteration >= last_step or trainer.epoch >= last_epoch
+                yield done
                 if self._runner.sound < trainer.iteration:
                     with self._runner.session():
                         self._runner.check_unchecked()

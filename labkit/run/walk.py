@@ -13,6 +13,7 @@ from labkit.run.changes import EDITABLE, Change
 from labkit.run.inspection import InspectedStep, Inspection
 
 Listener = Callable[[str, Inspection], None]
+_AS_IT_IS = nullcontext()
 PLAIN_ERRORS = (ValueError, TypeError, RuntimeError, IndexError)
 
 
@@ -61,7 +62,7 @@ class Walk:
             trainer.interrupts.open = (
                 self.position <= trainer.update_at and trainer.cursor.replayable
             )
-            with careful() if wary else nullcontext():
+            with careful() if wary else _AS_IT_IS:
                 for name, stage in trainer.plan[self.position : stop]:
                     stage(step)
                     step.stage = name

@@ -116,7 +116,7 @@ def frame_costs(notebook, late):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("panels", nargs="*", help="default: every panel")
-    parser.add_argument("--seconds", type=float, default=2.0, help="the length of a turn")
+    parser.add_argument("--seconds", type=float, default=1.5, help="the length of a turn")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--late", type=int, default=200_000, help="the step of the late frame")
     options = parser.parse_args()

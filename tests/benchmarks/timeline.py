@@ -32,7 +32,7 @@ def main():
     torch.manual_seed(0)
     lab = WORKLOADS["small"].lab(EPOCH)
     lab.fit(steps=steps, progress=False)
-    young, pace = lab.fork(), lab.fork()
+    pace = WORKLOADS["small"].lab(EPOCH)  # a fork would hold on to the snapshots
 
     def training(lab, count):
         return lambda: lab.fit(steps=count, progress=False)
@@ -54,8 +54,10 @@ def main():
         f"From {steps:,} to {lab.iteration:,} steps the process grew by {grown / 1e6:.1f} MB. "
         f"The scalar history of those steps is {scalars / 1e6:.1f} MB."
     )
-    times = interleaved({"young": training(young, 400), "old": training(lab, 400)}, rounds=15)
-    print(f"A step then takes {ratio(times['old'], times['young']):.2f} times as long as at first.")
+    pace.fit(steps=max(0, steps - pace.iteration), progress=False)
+    times = interleaved({"young": training(pace, 400), "old": training(lab, 400)}, rounds=15)
+    slowing = ratio(times["old"], times["young"])
+    print(f"A step then takes {slowing:.2f} times as long as at step {steps:,}.")
 
 
 if __name__ == "__main__":

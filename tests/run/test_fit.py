@@ -249,3 +249,15 @@ def test_a_stage_reads_the_updater_state_and_the_changes():
     velocity, change = seen[1]
     assert velocity.abs().sum() > 0
     torch.testing.assert_close(change, -0.1 * velocity)
+
+
+def test_the_history_is_up_to_date_for_code_that_runs_inside_a_fit():
+    lab, lengths = plain_lab(data=lk.Data(*points(80, torch.float64), batch_size=8)), []
+
+    def rate(iteration, epoch):
+        lengths.append((iteration, len(lab.history.values("loss"))))
+        return 0.1
+
+    lab.set(lr=rate)
+    lab.fit(steps=5, progress=False)
+    assert set(lengths) == {(i, i) for i in range(5)}

@@ -25,6 +25,7 @@ class Block:
         self.counts = dict.fromkeys((member.name for member in members), 0)
         self.state: dict[str, Tensor] = {}
         self.state_range = range(0)
+        self._member_views: dict[str, dict[str, Tensor]] = {}
         self._views: dict[tuple[Any, ...], tuple[Tensor, State]] = {}
 
     @property
@@ -82,8 +83,10 @@ class Block:
 
     def state_of(self, member: Member) -> dict[str, Any]:
         """One member's state, as views in its own shape, and its count `t`."""
-        views = {name: member.view(flat, self.range.start) for name, flat in self.state.items()}
-        return {**views, "t": self.counts[member.name]}
+        if member.name not in self._member_views:
+            views = {name: member.view(flat, self.range.start) for name, flat in self.state.items()}
+            self._member_views[member.name] = views
+        return {**self._member_views[member.name], "t": self.counts[member.name]}
 
     def load_state(self, member: Member, state: dict[str, Any]) -> None:
         """Take over a member's state. What is not given starts from zero."""
