@@ -145,6 +145,7 @@ class Notices(ipywidgets.HTML):
         self.findings = "".join(
             notice(finding.message, "finding", finding.code) for finding in found[:MOST_FINDINGS]
         )
+        self._refresh()  # its own job may have had its turn already
 
     def _refresh(self) -> None:
         lab = self.board.lab

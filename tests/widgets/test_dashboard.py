@@ -8,6 +8,7 @@ import pytest
 
 import labkit as lk
 from labkit.widgets.board import walk
+from labkit.widgets.pacing import Job
 from labkit.widgets.transport import Notices, Timeline
 from tests.helpers import STAGES, assert_same_run, fitted, noisy_lab, plain_lab
 
@@ -120,7 +121,10 @@ def test_the_error_that_stopped_play_is_shown_as_text():
     asyncio.run(asyncio.wait_for(main(), 60))
 
 
-def test_findings_appear_and_go_with_the_future_that_they_were_about():
+@pytest.mark.parametrize("longest_due", [0, 1, 10])
+def test_findings_appear_and_go_with_the_future_that_they_were_about(monkeypatch, longest_due):
+    # Whichever jobs the clock lets run at once, the others follow when the lab comes to rest.
+    monkeypatch.setattr(Job, "due", lambda job, share: job.period <= longest_due)
     lab = fitted(plain_lab(), 30)
     notices = part(lab.show(panels=[]), Notices)
     lab.set(lr=300.0)
