@@ -1,4 +1,6 @@
-"""Property tests draw the same examples on every run, and are never timed."""
+"""Property tests draw the same examples on every run, and interrupts raise in every test."""
+
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,3 +16,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("labkit")
+
+
+@pytest.fixture(autouse=True)
+def _interrupts_raise():
+    """A job started in the background inherits an ignored SIGINT."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler

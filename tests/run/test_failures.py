@@ -22,14 +22,6 @@ from tests.helpers import (
 )
 
 
-@pytest.fixture(autouse=True)
-def _interrupts_raise():
-    """A job started in the background inherits an ignored SIGINT."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
-
-
 @pytest.fixture(scope="module")
 def straight():
     return [fitted(noisy_lab(), steps) for steps in range(8)]
