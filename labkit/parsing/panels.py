@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import labkit as lk
-from labkit.charts import Chart, Line, Links, Points, Text, figure
+from labkit.charts import Chart, Line, Links, Points, Text
 from labkit.data.conllu import Sentence
 from labkit.parsing.beam import Beam
 from labkit.parsing.diagrams import state_chart, trace_chart, tree_chart
@@ -134,6 +134,8 @@ def transition_slider(lab: lk.Lab, sentence: Sentence | int | None = None) -> An
     """
     import ipywidgets
 
+    from labkit.widgets.canvas import Canvas
+
     parser, sentence = _parser_and_sentence(lab, sentence)
     actions = parser.actions(sentence, width=_width(lab))
 
@@ -142,15 +144,14 @@ def transition_slider(lab: lk.Lab, sentence: Sentence | int | None = None) -> An
             return f"A slider over {len(actions)} transitions"
 
     slider = ipywidgets.IntSlider(max=len(actions), description="transition")
-    picture = ipywidgets.Image(format="png", layout={"max_width": "900px"})
+    canvas = Canvas()
 
     def draw(change: Any = None) -> None:
-        drawn: Any = figure(state_chart(parser.system, sentence, actions, slider.value))
-        picture.value = drawn._repr_png_()[0]
+        canvas.draw(state_chart(parser.system, sentence, actions, slider.value))
 
     slider.observe(draw, "value")
     draw()
-    return Slider([slider, picture])
+    return Slider([slider, canvas])
 
 
 def trees(lab: lk.Lab, sentence: Sentence | int | None = None) -> list[Chart]:

@@ -86,10 +86,11 @@ def test_one_transition_at_a_time(lab):
 
 
 def test_the_slider_redraws(lab):
-    slider, picture = transition_slider(lab, SENTENCE).children
-    first = bytes(picture.value)
+    slider, canvas = transition_slider(lab, SENTENCE).children
+    first = canvas.frame
+    assert slider.max == 10 and canvas.charts[0].title.startswith("Transition 0 of 10")
     slider.value = slider.max
-    assert slider.max == 10 and first.startswith(b"\x89PNG") and bytes(picture.value) != first
+    assert canvas.frame != first and canvas.charts[0].title.startswith("Transition 10 of 10")
 
 
 def test_wrong_heads_and_wrong_labels_are_red():
