@@ -40,8 +40,8 @@ class L1(Regularizer):
 
     formula = "g = g + k sign(p)\npenalty = k sum(abs(p))"
 
-    def _size(self, parameters: list[Tensor]) -> Tensor:
-        return torch.stack(torch._foreach_norm(parameters, 1)).sum()
+    def _add_penalty(self, total: Tensor, parameters: list[Tensor], k: float) -> Tensor:
+        return total.add(torch.stack(torch._foreach_norm(parameters, 1)).sum(), alpha=k)
 
     def _slope(self, parameter: Tensor) -> Tensor:
         return parameter.sgn()
@@ -59,9 +59,9 @@ class L2(Regularizer):
 
     formula = "g = g + k p\npenalty = k sum(p^2) / 2"
 
-    def _size(self, parameters: list[Tensor]) -> Tensor:
+    def _add_penalty(self, total: Tensor, parameters: list[Tensor], k: float) -> Tensor:
         norms = torch.stack(torch._foreach_norm(parameters, 2))
-        return norms.dot(norms).div_(2)
+        return total.add(norms.dot(norms), alpha=k / 2)
 
     def _slope(self, parameter: Tensor) -> Tensor:
         return parameter
@@ -112,7 +112,7 @@ class Regularization:
                 k = value_at(part.coefficient, step.iteration, step.epoch)
                 if chosen and k:
                     with no_grad():
-                        total = total.add(part._size(list(map(widen, chosen))), alpha=k)
+                        total = part._add_penalty(total, list(map(widen, chosen)), k)
         return total
 
     def regularize(self, gradients: Flat, step: Step) -> Flat:
