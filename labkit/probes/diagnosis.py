@@ -20,7 +20,7 @@ from labkit.probes import (
 )
 from labkit.probes.case import Case, mean_loss, sample_of
 from labkit.probes.findings import Confirmation, Diagnosis, Finding, Measure
-from labkit.probes.sandbox import activity, fork_from, last_edit, sandbox, version
+from labkit.probes.sandbox import activity, fork_from, last_edit, resting_weights, sandbox, version
 from labkit.run.guards import NonFiniteError
 from labkit.run.run import Run
 
@@ -69,6 +69,7 @@ class _Kept(NamedTuple):
     version: Any
     since: int
     iteration: int
+    weights: Any
 
     def is_stale(self, lab: Run) -> bool:
         waited, losses = lab.iteration - self.iteration, lab.history.values("loss")
@@ -120,13 +121,14 @@ def alerts(lab: Run) -> Diagnosis:
         return kept.found if kept else Diagnosis()
     if kept and kept.version != version(lab):
         kept = None
-    if kept is None or kept.is_stale(lab):
+    weights = resting_weights(lab)
+    if kept is None or weights not in (None, kept.weights) or kept.is_stale(lab):
         try:
             found = _examine(lab, experiments=False)
         except Exception as error:  # the step that meets it says more
             found = Diagnosis(skipped={"every check": _reason(error)})
         since = kept.since if kept else lab.iteration
-        kept = _alerts[lab] = _Kept(found, version(lab), since, lab.iteration)
+        kept = _alerts[lab] = _Kept(found, version(lab), since, lab.iteration, weights)
     return kept.found
 
 

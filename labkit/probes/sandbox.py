@@ -324,6 +324,10 @@ def activity(lab: Run) -> str:
 
 
 def version(lab: Run) -> tuple[Any, ...]:
-    """It changes with anything but plain training. At rest, it changes with the weights too."""
-    weights = lab._trainer.parts.digests() if activity(lab) == "resting" else None
-    return lab._trainer.settings, lab.history.revision, lab._runner.timeline.applied, weights
+    """It changes with anything but plain training."""
+    return lab._trainer.settings, lab.history.revision, lab._runner.timeline.applied
+
+
+def resting_weights(lab: Run) -> Any:
+    """Checksums of the weights, or None while the lab trains."""
+    return lab._trainer.parts.digests() if activity(lab) == "resting" else None

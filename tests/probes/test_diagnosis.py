@@ -271,6 +271,15 @@ def test_alerts_follow_the_run_and_are_kept_in_between():
     assert lk.probes.alerts(lab) == []
 
 
+def test_training_on_after_a_rest_starts_with_the_alerts_of_that_rest():
+    lab, seen = classifier(steps=20), []
+    at_rest = lk.probes.alerts(lab)
+    lab.every(lambda lab: seen.append(lk.probes.alerts(lab)), steps=1)
+    lab.fit(steps=5, progress=False)
+    assert [found is at_rest for found in seen] == [True] * 5
+    assert lk.probes.alerts(lab) is not at_rest
+
+
 def test_alerts_are_renewed_seldom_in_a_fit_but_at_once_when_the_loss_jumps():
     lab, seen = classifier(updater=lk.Adam(lambda i, epoch: 1e-2 if i < 400 else 50.0)), []
     lab.every(lambda lab: seen.append(lk.probes.alerts(lab)), steps=10)
