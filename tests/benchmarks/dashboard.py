@@ -1,19 +1,21 @@
 """The dashboard, in JupyterLab under Chromium, on the small workload (64-128-64-10, batch 32).
 
 How much training speed each panel leaves, how soon Pause acts, and what a frame costs late in a
-run. Watched and unwatched turns alternate. The browser needs a core of its own.
+run. Watched and unwatched turns alternate. On Linux the kernel gets a core to itself.
 
 On a shared machine the speed of one turn is noisy. So each panel also gets a steadier figure: the
 share of the time that is spent in the training loop, against that share when nobody watches.
 """
 
 import argparse
+import os
 import tempfile
 import time
 from statistics import mean, median, quantiles
 
 from tests.browser.jupyter import Notebook, Server, open_browser
 
+LEAD = 0.3  # seconds of a turn that are not timed
 SETUP = """
 import time
 import torch
@@ -52,21 +54,31 @@ def frame_cost(board):
 """
 
 
-def speed(notebook, lab, seconds):
-    """Steps a second under Play, and the share of the time that went to them."""
-    notebook.ask(f"{lab}.play()")
-    time.sleep(0.3)
-    before = notebook.ask(f"clocks({lab})")
+def reserve_a_core():
+    """Keep the server and the browser off one core, and return code that moves the kernel to it."""
+    if not hasattr(os, "sched_setaffinity") or len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        return ""
+    os.sched_setaffinity(0, cores[1:])
+    threads = "map(int, os.listdir('/proc/self/task'))"
+    return f"import os\nfor thread in {threads}: os.sched_setaffinity(thread, {cores[:1]})"
+
+
+def speed(notebook, shown, seconds):
+    """Steps a second of `lab` under Play, and the share of the time that went to them."""
+    notebook.ask(f"board.attach({shown}), lab.play()")
+    time.sleep(LEAD)
+    before = notebook.ask("clocks(lab)")
     time.sleep(seconds)
-    after = notebook.ask(f"(clocks({lab}), {lab}.pause())[0]")
+    after = notebook.ask("(clocks(lab), lab.pause())[0]")
     steps, wall, training = (late - early for early, late in zip(before, after))
     return steps / wall, training / wall
 
 
 def panel_speeds(notebook, names, seconds, turns):
-    code = "unwatched, watched = build({0}), build({0})\nboard = watched.show(); board"
+    """One lab takes all the turns. While it is unwatched, the board shows another, at rest."""
+    code = "lab, idle = build({0}), build({0})\nboard = lab.show(); board"
     cell = notebook.add(code.format("clip=lk.Clip(norm=1.0), average=lk.Average(0.99)"))
-    cell.scroll_into_view_if_needed()
+    notebook.command("notebook:hide-all-cell-code")  # a panel out of sight is not drawn
     # The saved picture is drawn after each pause, which here would fall in the unwatched turn.
     notebook.ask("board._pictures.clear()")
     print("| panel, under the curves | speed kept | training time kept | frames a second |")
@@ -77,10 +89,11 @@ def panel_speeds(notebook, names, seconds, turns):
         canvas = cell.locator(".lk-canvas").nth(-1 if name else 0)
         ratios, rates = [], []
         for _ in range(turns):
-            plain = speed(notebook, "unwatched", seconds)
+            plain = speed(notebook, "idle", seconds)
             frames = int(canvas.get_attribute("data-frames"))
-            ratios.append([a / b for a, b in zip(speed(notebook, "watched", seconds), plain)])
-            rates.append((int(canvas.get_attribute("data-frames")) - frames) / (seconds + 0.3))
+            ratios.append([a / b for a, b in zip(speed(notebook, "lab", seconds), plain)])
+            rates.append((int(canvas.get_attribute("data-frames")) - frames) / (seconds + LEAD))
+            assert notebook.ask("all(view.visible for view in board._canvases() if view.panel)")
         wall, share = (mean(column) for column in zip(*ratios))
         kept += [ratio for ratio, _ in ratios]
         print(f"| {name or 'none'} | {wall:.0%} | {share:.0%} | {mean(rates):.1f} |", flush=True)
@@ -134,10 +147,11 @@ def main():
     parser.add_argument("--turns", type=int, default=6)
     parser.add_argument("--late", type=int, default=200_000, help="the step of the late frame")
     options = parser.parse_args()
+    setup = SETUP + reserve_a_core()
     with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
         with (
             open_browser() as browser,
-            Notebook(browser, server, [SETUP], size=(1180, 1400)) as notebook,
+            Notebook(browser, server, [setup], size=(1180, 1400)) as notebook,
         ):
             notebook.run(0)
             panel_speeds(notebook, options.panels, options.seconds, options.turns)
