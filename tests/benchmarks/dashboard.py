@@ -43,14 +43,10 @@ def clocks(lab):
     return lab.iteration, time.perf_counter(), in_loop
 
 def frame_cost(board):
-    start = time.process_time()
-    for _ in range(50):
-        board.lab.fit(steps=1, progress=False)
-    stepping, start = time.process_time() - start, time.process_time()
-    for _ in range(50):
-        board.lab.fit(steps=1, progress=False)
-        board.refresh()
-    return (time.process_time() - start - stepping) / 50
+    board.lab.fit(steps=1, progress=False)
+    start = time.perf_counter()
+    board.refresh()
+    return time.perf_counter() - start
 """
 
 
@@ -132,7 +128,7 @@ def frame_costs(notebook, late):
         # Findings are not part of a frame: they have a slower pace of their own.
         "boards = [lab.show(controls='!findings') for lab in (early, late)]"
     )
-    turns = [notebook.ask("[frame_cost(board) for board in boards]") for _ in range(5)]
+    turns = notebook.ask("[[frame_cost(board) for board in boards] for _ in range(200)]")
     first, last = (1000 * median(column) for column in zip(*turns))
     print(
         f"Curves and controls, a frame: {first:.1f} ms at step 2,000 and {last:.1f} ms at step "
