@@ -199,3 +199,11 @@ def refused(*facts, kind=(ValueError, TypeError)):
     for fact in facts:
         text = str(fact).replace(",)", ")")
         assert text in message or text in plain, f"{fact!r} is not named in: {message}"
+
+
+def open_widgets():
+    """The registry of all open widgets, which moved in version 8."""
+    import ipywidgets
+
+    registry = getattr(ipywidgets.widgets.widget, "_instances", None)
+    return ipywidgets.Widget.widgets if registry is None else registry

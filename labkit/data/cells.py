@@ -262,5 +262,6 @@ def _dates(words: list[str], day_first: bool) -> pd.Series:
     texts = pd.Series([year_first(word) for word in words], dtype=object)
     dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
     if (other := dates.isna() & texts.str.contains("[A-SU-Ya-z]")).any():  # month names, AM, PM
-        dates[other] = pd.to_datetime(texts[other], format="mixed", errors="coerce", utc=True)
+        worded = pd.to_datetime(texts[other], format="mixed", errors="coerce", utc=True)
+        dates = dates.fillna(worded.dt.as_unit("us"))
     return dates.dt.tz_localize(None)

@@ -160,7 +160,8 @@ class Decoder:
                 return torch.view_as_complex(self.tensors[content])
             case "sparse":
                 layout, shape, indices, values = self.decode(content)
-                entries = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+                with torch.sparse.check_sparse_tensor_invariants():
+                    entries = torch.sparse_coo_tensor(indices, values, shape)
                 return entries.coalesce().to_sparse(layout=getattr(torch, layout))
             case "array":
                 return self.tensors[content].numpy()

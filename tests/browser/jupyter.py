@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import nbformat
@@ -142,12 +143,17 @@ class Notebook:
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
         self.theme("light")
-        self.page.on("pageerror", lambda error: self.errors.append(str(error)))
-        self.page.on("console", lambda m: m.type == "error" and self.errors.append(m.text))
+        self.page.on("pageerror", lambda error: self._note(str(error)))
+        self.page.on("console", lambda m: m.type == "error" and self._note(m.text))
         self.kernel_id = self.page.evaluate(f"{session}.kernel.id")
         self.client = BlockingKernelClient()
         self.client.load_connection_file(self.server.runtime / f"kernel-{self.kernel_id}.json")
         self.client.start_channels(iopub=False, stdin=False, hb=False, control=False)
+
+    def _note(self, error):
+        # ipywidgets 7 calls MathJax 2 for any widget's text, and JupyterLab 4 has MathJax 3.
+        if not (version("ipywidgets").startswith("7.") and error.endswith("(reading 'Queue')")):
+            self.errors.append(error)
 
     def shut_down(self):
         """Close the page and end its kernel."""

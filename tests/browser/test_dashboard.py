@@ -119,10 +119,10 @@ def test_a_blocking_fit_is_live_and_leaves_prints_and_a_picture(notebook):
 
 
 def test_running_a_cell_again_leaves_nothing_behind(notebook):
-    notebook.add("import asyncio, gc, weakref, ipywidgets; models = []")
+    notebook.add("import asyncio, gc, weakref; from tests.helpers import open_widgets; models = []")
     notebook.add(f"{BUILD}models.append(weakref.ref(lab.model)); lab.play(); display(lab)")
     index = notebook.page.locator(".jp-Notebook .jp-Cell").count() - 1
-    count = "len(ipywidgets.widgets.widget._instances), len(asyncio.all_tasks())"
+    count = "len(open_widgets()), len(asyncio.all_tasks())"
     first = notebook.ask(count)
     for _ in range(4):
         cell = notebook.run(index)

@@ -41,7 +41,7 @@ def test_play_pause_step_slide_save_and_reopen(open_notebook):
     assert tour.ask("lab.iteration, lab.current") == (paused + 1, None)
 
     press("Play")
-    slider = board.locator(".widget-slider .noUi-target")
+    slider = board.locator(".widget-slider :is(.noUi-target, .ui-slider)")
     slider.click(position={"x": slider.bounding_box()["width"] * 0.5, "y": 2})
     rate = tour.until("lab.lr != 1e-3 and lab.lr")
     assert 0.005 < rate < 0.02

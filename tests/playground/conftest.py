@@ -1,14 +1,12 @@
-import ipywidgets
 import pytest
 
 from labkit.widgets.board import Board
+from tests.helpers import open_widgets
 
 
 @pytest.fixture
 def widgets():
-    """The registry of all open widgets, which moved in version 8."""
-    registry = getattr(ipywidgets.widgets.widget, "_instances", None)
-    return ipywidgets.Widget.widgets if registry is None else registry
+    return open_widgets()
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,9 @@ import labkit as lk
 from labkit.widgets.board import walk
 from labkit.widgets.pacing import Job
 from labkit.widgets.transport import Notices, Timeline
-from tests.helpers import STAGES, assert_same_run, fitted, noisy_lab, plain_lab
+from tests.helpers import STAGES, assert_same_run, fitted, noisy_lab, open_widgets, plain_lab
 
-WIDGETS = getattr(ipywidgets.widgets.widget, "_instances", None)
-WIDGETS = ipywidgets.Widget.widgets if WIDGETS is None else WIDGETS  # before version 8
+WIDGETS = open_widgets()
 
 
 def buttons(board):
