@@ -14,6 +14,7 @@ import pytest
 from jupyterlab.labapp import LabApp
 
 from labkit import cli
+from tests.browser.jupyter import is_listening, wait_for
 
 
 @pytest.fixture
@@ -121,6 +122,7 @@ def test_the_real_server_is_on_loopback_behind_its_token(tmp_path):
             time.sleep(0.1)
         about = json.loads(next(runtime.glob("jpserver-*.json")).read_text())
         assert about["hostname"] in ("localhost", "127.0.0.1")
+        wait_for(lambda: is_listening(about["port"]), "the server to answer")
         get, token = build_opener(ProxyHandler({})).open, f"?token={about['token']}"
         with pytest.raises(HTTPError, match="403") as refusal:
             get(f"{about['url']}api/contents/tour.ipynb")

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -46,6 +47,13 @@ def wait_for(condition, what):
         assert time.monotonic() < deadline, f"Gave up waiting for {what}."
         time.sleep(0.05)
     return result
+
+
+def is_listening(port):
+    """Jupyter announces its address a moment before it answers there."""
+    with contextlib.suppress(ConnectionError), socket.create_connection(("localhost", port)):
+        return True
+    return False
 
 
 class Server:
@@ -102,7 +110,8 @@ class Server:
         assert self.process.poll() is None, self.log.read_text()
         for file in self.runtime.glob("jpserver-*.json"):
             with contextlib.suppress(ValueError):  # still being written
-                return json.loads(file.read_text())["url"]
+                about = json.loads(file.read_text())
+                return about["url"] if is_listening(about["port"]) else None
         return None
 
 
