@@ -88,7 +88,7 @@ def with_everything(workload, steps, device):
 
 def main(device="cpu"):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=45)
     parser.add_argument("workloads", nargs="*", default=list(TARGETS))
     options = parser.parse_args()
     torch.set_num_threads(1)
