@@ -40,6 +40,11 @@ def listing(names: Iterable[Any], most: int = 60) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def as_list(given: Any) -> list[Any]:
+    """One name or thing, or several, as a list."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
 def unknown(what: str, name: Any, known: Iterable[str]) -> ValueError:
     known = list(known)
     near = difflib.get_close_matches(str(name), known, n=1)

@@ -1,6 +1,6 @@
 """What can be chosen in the playground, and some sets of choices that are worth trying."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from torch import nn
 
 from labkit import datasets
 from labkit.data.data import whole_number
-from labkit.engine.patterns import unknown
+from labkit.engine.patterns import as_list, unknown
 from labkit.engine.updating.regularizers import L1
 from labkit.engine.updating.updaters import SGD, Adam
 
@@ -105,17 +105,17 @@ class Choices:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        features = [_one_of(FEATURES, "feature", name) for name in _listed(self.features)]
+        features = [_one_of(FEATURES, "feature", name) for name in as_list(self.features)]
         if not features:
             raise ValueError("The network needs at least one feature. Switch another on first.")
-        layers = [whole_number(units, "The size of a layer") for units in _listed(self.layers)]
+        layers = [whole_number(units, "The size of a layer") for units in as_list(self.layers)]
         if len(layers) > MOST_LAYERS or max(layers, default=0) > MOST_UNITS:
             raise ValueError(
                 f"The playground draws up to {MOST_LAYERS} layers of up to {MOST_UNITS} units, not "
                 f"{layers}. For a larger network, start from the playground's code."
             )
         tidied = {
-            "columns": tuple(map(str, _listed(self.columns))),
+            "columns": tuple(map(str, as_list(self.columns))),
             "noise": _share(self.noise, "noise"),
             "validation": None
             if self.validation is None
@@ -129,10 +129,6 @@ class Choices:
             "seed": whole_number(self.seed, "seed", 0),
         }
         vars(self).update(tidied)
-
-
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _one_of(names: Collection[str], kind: str, given: Any) -> str:

@@ -206,11 +206,11 @@ class Timeline:
         reach = f"to the steps {', '.join(listed)}" if spans else "to no step"
         if "workers" in kinds:
             return f"It can be rewound {reach}. Steps that workers trained are not replayed."
+        reshaped = " A layer that changed its shape cuts off the steps before."
         return (
             f"It can be rewound {reach}. Snapshots, of about {self.last_size:,} bytes each, and "
             f"edits keep to snapshot_bytes={self.budget:,}: raise that in lk.Lab or lab.set."
-            + " A layer that changed its shape cuts off the steps before."
-            * ("model" in kinds)
+            + (reshaped if "model" in kinds else "")
         )
 
     def trim(self) -> None:

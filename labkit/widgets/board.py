@@ -10,10 +10,11 @@ import ipywidgets
 
 from labkit.charts import Chart
 from labkit.run.run import Run
+from labkit.run.stepping import FRAME_SECONDS
 from labkit.widgets.canvas import Canvas
 from labkit.widgets.commands import Commands
 from labkit.widgets.notebook import CAPTION, Slot, describe, running_cell, view
-from labkit.widgets.pacing import FRAME_SECONDS, Job, fair_share
+from labkit.widgets.pacing import Job, fair_share
 
 PICTURE_DELAY = 1.0  # seconds of rest before the saved picture is drawn again
 PICTURE_PERIOD = 30.0  # at least, between pictures while the lab plays

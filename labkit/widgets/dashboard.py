@@ -1,13 +1,13 @@
 """The dashboard: what a lab looks like in a notebook."""
 
 import itertools
-from collections.abc import Iterable
 from typing import Any
 
 import ipywidgets
 
 from labkit import panels as catalogue
 from labkit import probes
+from labkit.engine.patterns import as_list
 from labkit.run.run import Run
 from labkit.widgets.board import Board, notice, set_class, set_shown, styled
 from labkit.widgets.live import curve_panels
@@ -32,7 +32,7 @@ class Dashboard(Board):
 
     def __init__(self, lab: Run, panels: Any = None, controls: Any = None) -> None:
         # Everything that can be refused is checked before the first widget is made.
-        chosen = None if panels is None else [catalogue.resolve(one) for one in _listed(panels)]
+        chosen = None if panels is None else [catalogue.resolve(one) for one in as_list(panels)]
         settings, parts = _choose_controls(controls)
         super().__init__(lab)
         self.panels, self.controls = chosen, controls
@@ -132,17 +132,13 @@ class Dashboard(Board):
         )
 
 
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
 def _choose_controls(controls: Any) -> tuple[list[str], list[str]]:
     """The settings to offer, and the other parts to show."""
     groups = {name: [name] for name in (*SETTINGS, *PARTS)}
     groups["regularization"] = ["l1", "l2", "weight_decay"]
     wanted: list[str] = []
     unwanted: list[str] = []
-    for name in [] if controls is None else _listed(controls):
+    for name in [] if controls is None else as_list(controls):
         if not isinstance(name, str) or name.removeprefix("!") not in groups:
             raise ValueError(f"There is no control {name!r}. Choose from {', '.join(groups)}.")
         (unwanted if name.startswith("!") else wanted).extend(groups[name.removeprefix("!")])

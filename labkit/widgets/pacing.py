@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from time import perf_counter
 
-FRAME_SECONDS = 0.1
+from labkit.run.stepping import FRAME_SECONDS
+
 SHARE = 0.1  # of the kernel's time, for all displays together
 
 
