@@ -35,7 +35,7 @@ class Average(Part):
 
     @property
     def formula(self) -> str:
-        d = "k / (k + 1)" if self.decay == 1 else f"min({self.decay:g}, (1 + k) / (10 + k))"
+        d = "k / (k + 1)" if self.decay == 1 else f"min({self.decay:.15g}, (1 + k) / (10 + k))"
         return f"d = {d} after update k\naverage = d average + (1 - d) p"
 
     def _kept(self, k: int) -> float:

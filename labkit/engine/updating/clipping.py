@@ -45,8 +45,8 @@ class Clip(Part):
     @property
     def formula(self) -> str:
         if self.norm is None:
-            return f"g = clamp(g, -{self.value:g}, {self.value:g})"
-        return f"g = g min(1, {self.norm:g} / norm of g over the {self.per})"
+            return f"g = clamp(g, -{self.value:.15g}, {self.value:.15g})"
+        return f"g = g min(1, {self.norm:.15g} / norm of g over the {self.per})"
 
     def __call__(self, gradients: Flat) -> Flat:
         if self.value is not None:

@@ -15,6 +15,23 @@ from labkit.engine.updating.updater import State, Updater
 
 
 class _BuiltIn(Updater):
+    @property
+    def formula(self) -> str:
+        turn = ["g = -g"] if self._options["maximize"] else []
+        return "\n".join(turn + [f"{name} = {value}" for name, value in self._equations()])
+
+    def _equations(self) -> list[tuple[str, str]]:
+        """The rule under these options, as assignments in order. State starts at zero."""
+        raise NotImplementedError
+
+    def _with_momentum(self, velocity: str, update: str, without: str) -> list[tuple[str, str]]:
+        """The last equations of a rule that leaves its velocity alone while the momentum is 0."""
+        momentum = self._options["momentum"]
+        if callable(momentum):
+            velocity = f"velocity if momentum = 0, else {velocity}"
+            update = f"{without} if momentum = 0, else {update}"
+        return [("velocity", velocity), ("u", update)] if momentum else [("u", without)]
+
     def _check(self) -> None:
         for key, value in self._options.items():
             if key == "betas":
@@ -75,21 +92,18 @@ class SGD(_BuiltIn):
     def state(self) -> tuple[str, ...]:
         return ("velocity",) if self._options["momentum"] else ()
 
-    @property
-    def formula(self) -> str:
-        if not self.state:
-            return "u = lr g"
-        share = "(1 - dampening) g" if self._options["dampening"] else "g"
-        update = "(g + momentum velocity)" if self._options["nesterov"] else "velocity"
-        return f"velocity = momentum velocity + {share}\nu = lr {update}"
+    def _equations(self) -> list[tuple[str, str]]:
+        velocity = "momentum velocity + g"
+        if self._options["dampening"]:
+            velocity = "g if t = 1, else momentum velocity + (1 - dampening) g"
+        update = "lr (g + momentum velocity)" if self._options["nesterov"] else "lr velocity"
+        return self._with_momentum(velocity, update, without="lr g")
 
 
 def adam(
     gradient: Tensor, state: State, lr: float, betas: tuple[float, float], eps: float, amsgrad: bool
 ) -> Tensor:
-    """mean = beta1 mean + (1 - beta1) g
-    square = beta2 square + (1 - beta2) g^2
-    u = lr (mean / (1 - beta1^t)) / (sqrt(square / (1 - beta2^t)) + eps)"""
+    """Divide the running mean of the gradient by the root of its running mean square."""
     beta1, beta2 = betas
     if type(gradient) is Tensor and gradient.is_cpu and gradient.ndim == 1:
         return _adam_in_one_pass(gradient, state, lr, beta1, beta2, eps, amsgrad)
@@ -152,6 +166,16 @@ class Adam(_BuiltIn):
     def state(self) -> tuple[str, ...]:
         return ("mean", "square") + ("largest",) * bool(self._options["amsgrad"])
 
+    def _equations(self) -> list[tuple[str, str]]:
+        amsgrad = self._options["amsgrad"]
+        size = "largest" if amsgrad else "square"
+        return [
+            ("mean", "beta1 mean + (1 - beta1) g"),
+            ("square", "beta2 square + (1 - beta2) g^2"),
+            *([("largest", "max(largest, square)")] if amsgrad else []),
+            ("u", f"lr (mean / (1 - beta1^t)) / (sqrt({size} / (1 - beta2^t)) + eps)"),
+        ]
+
 
 def adagrad(
     gradient: Tensor,
@@ -161,8 +185,7 @@ def adagrad(
     initial_accumulator_value: float,
     eps: float,
 ) -> Tensor:
-    """total = total + g^2
-    u = lr / (1 + (t - 1) lr_decay) g / (sqrt(total) + eps)"""
+    """Divide the gradient by the root of the sum of all its squares so far."""
     if state.t == 1:
         state.total.fill_(initial_accumulator_value)
     size = state.total.addcmul_(gradient, gradient).sqrt().add_(eps)
@@ -195,12 +218,15 @@ class Adagrad(_BuiltIn):
             maximize=maximize,
         )
 
+    def _equations(self) -> list[tuple[str, str]]:
+        total = "total + g^2"
+        if self._options["initial_accumulator_value"]:
+            total = f"initial_accumulator_value + g^2 if t = 1, else {total}"
+        return [("total", total), ("u", "(lr / (1 + (t - 1) lr_decay)) g / (sqrt(total) + eps)")]
+
 
 def adadelta(gradient: Tensor, state: State, lr: float, rho: float, eps: float) -> Tensor:
-    """square = rho square + (1 - rho) g^2
-    d = g sqrt(moved + eps) / sqrt(square + eps)
-    moved = rho moved + (1 - rho) d^2
-    u = lr d"""
+    """Scale the gradient by the size of recent steps, over its own recent size."""
     state.square.mul_(rho).addcmul_(gradient, gradient, value=1 - rho)
     delta = (state.moved + eps).sqrt_().div_((state.square + eps).sqrt_()).mul_(gradient)
     state.moved.mul_(rho).addcmul_(delta, delta, value=1 - rho)
@@ -224,6 +250,14 @@ class Adadelta(_BuiltIn):
     ) -> None:
         super().__init__(adadelta, ["square", "moved"], lr=lr, rho=rho, eps=eps, maximize=maximize)
 
+    def _equations(self) -> list[tuple[str, str]]:
+        return [
+            ("square", "rho square + (1 - rho) g^2"),
+            ("d", "g sqrt(moved + eps) / sqrt(square + eps)"),
+            ("moved", "rho moved + (1 - rho) d^2"),
+            ("u", "lr d"),
+        ]
+
 
 def rmsprop(
     gradient: Tensor,
@@ -234,9 +268,7 @@ def rmsprop(
     momentum: float,
     centered: bool,
 ) -> Tensor:
-    """square = alpha square + (1 - alpha) g^2, less the running mean squared if centered
-    velocity = momentum velocity + g / (sqrt(square) + eps)
-    u = lr velocity"""
+    """Divide the gradient by the root of its running mean square, or variance if centered."""
     square = state.square.mul_(alpha).addcmul_(gradient, gradient, value=1 - alpha)
     if centered:
         mean = state.mean.lerp_(gradient, 1 - alpha)
@@ -281,3 +313,12 @@ class RMSprop(_BuiltIn):
             + ("mean",) * bool(self._options["centered"])
             + ("velocity",) * bool(self._options["momentum"])
         )
+
+    def _equations(self) -> list[tuple[str, str]]:
+        centered = self._options["centered"]
+        scaled = f"g / (sqrt({'square - mean^2' if centered else 'square'}) + eps)"
+        return [
+            ("square", "alpha square + (1 - alpha) g^2"),
+            *([("mean", "alpha mean + (1 - alpha) g")] if centered else []),
+            *self._with_momentum(f"momentum velocity + {scaled}", "lr velocity", f"lr {scaled}"),
+        ]
