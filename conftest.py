@@ -1,6 +1,7 @@
 """What every test shares: one thread, and the setting in which docstring examples run."""
 
 import os
+import tempfile
 
 # Set before torch loads, and inherited by the kernels and workers that tests start.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -19,6 +20,21 @@ def pytest_configure(config):
     """`pytest --nbval` needs no other option, from whichever folder it is run."""
     if getattr(config.option, "nbval", False) and not config.option.nbval_sanitize_with:
         config.option.nbval_sanitize_with = config.rootpath / "tests/notebooks/sanitize.cfg"
+    if getattr(config.option, "nbval", False):
+        _start_kernels_in_empty_folders(config)
+
+
+def _start_kernels_in_empty_folders(config):
+    """Keep what notebooks write out of the repository. nbval has no option for the folder."""
+    from nbval import plugin
+
+    start_kernel, root = plugin.RunningKernel, tempfile.TemporaryDirectory()
+    config.add_cleanup(root.cleanup)
+
+    def start_elsewhere(name, cwd, **options):
+        return start_kernel(name, cwd=tempfile.mkdtemp(dir=root.name), **options)
+
+    plugin.RunningKernel = start_elsewhere
 
 
 @pytest.fixture(autouse=True)

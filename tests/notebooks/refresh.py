@@ -150,7 +150,8 @@ def refresh(path):
     seconds = {}
     for target, notebook in notebooks.items():
         start = time.perf_counter()
-        execute(notebook, target.parent)
+        with tempfile.TemporaryDirectory() as folder:  # for the files that it writes
+            execute(notebook, folder)
         seconds[target] = time.perf_counter() - start
         clean(notebook)
         if traces := machine_traces(notebook):
