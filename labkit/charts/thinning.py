@@ -39,10 +39,10 @@ class Thinner:
         return positions, values[positions]
 
     def means(self, values: np.ndarray, revision: Hashable = None) -> tuple[np.ndarray, ...]:
-        """The middle of each bucket and the mean of its finite values: the curve's trend."""
+        """The last position of each bucket, and the mean of its finite values: the trend."""
         _, means = self._summary(values, revision)
         starts = np.arange(len(means)) * self._size
-        return (starts + np.minimum(starts + self._size, len(values)) - 1) / 2, means
+        return np.minimum(starts + self._size, len(values)) - 1.0, means
 
     def _restart(self, size: int, revision: Hashable) -> None:
         self._size, self._revision = size, revision

@@ -222,12 +222,14 @@ def over_time(
 
 
 def heat_over_time(lab: Run, iterations: list[int], table: np.ndarray, **style: Any) -> list[Image]:
-    """A table of (rows, samples) along the steps. Each sample reaches halfway to the next."""
-    edges = np.linspace(0, max(1, lab.history.length), COLUMNS + 1)
-    halfway = (np.array(iterations[:-1]) + iterations[1:]) / 2
-    cells = table[:, np.searchsorted(halfway, (edges[:-1] + edges[1:]) / 2)]
+    """A table of (rows, samples) along the steps. A column has the last sample at its start."""
+    length = max(1, lab.history.length)
+    # One column past the end of the run holds the newest sample.
+    edges = np.arange(COLUMNS + 2) * length / COLUMNS
+    latest = np.searchsorted(iterations, edges[:-1], side="right") - 1
+    cells = np.where(latest < 0, np.nan, table[:, latest])
     whole = Image(cells, x=edges[[0, -1]], **style)
-    past = math.ceil(COLUMNS * lab.iteration / edges[-1])
+    past = math.ceil(COLUMNS * lab.iteration / length)
     if past == COLUMNS or not lab.history.length:
         return [whole]
     style["limits"] = whole.limits

@@ -17,7 +17,7 @@ from labkit.run.run import Run
 Curve = tuple[np.ndarray, np.ndarray]
 POINTS = 600
 SPIKE = 10  # times the first loss
-TREND_WINDOWS = 30  # the trend looks this part of the run back and ahead
+TREND_WINDOWS = 30  # the trend looks this part of the run back
 MOST_DOTS = 40
 
 
@@ -84,7 +84,7 @@ def each_step(lab: Run, name: str) -> Curve:
 
 
 def trend(lab: Run, name: str) -> Curve:
-    """A column's moving mean. It stops at each edit, or an effect would precede its cause.
+    """A column's moving mean. It looks only back, or an effect would precede its cause.
 
     The window is narrow at the start and after an edit, where curves are steep.
     """
@@ -93,14 +93,13 @@ def trend(lab: Run, name: str) -> Curve:
     reach, places = len(y) // TREND_WINDOWS, np.arange(len(y))
     if not reach:
         return x, y
-    offsets = np.arange(-reach, reach + 1)
+    offsets = np.arange(-reach, 1)
     around = places[:, None] + offsets  # (points, window)
-    near = y[around.clip(0, len(y) - 1)]
+    near = y[around.clip(min=0)]
     edits = [edit.iteration for edit in lab.history.edits[-MOST_EDITS:]]
-    cuts = np.concatenate([[0], np.searchsorted(x, edits), [len(y)]])
-    stretch = np.searchsorted(cuts, places, side="right")
-    since, stop = (places - cuts[stretch - 1])[:, None], cuts[stretch][:, None]
-    counted = (abs(offsets) <= since // 2) & (around < stop) & np.isfinite(near)
+    cuts = np.concatenate([[0], np.searchsorted(x, edits)])
+    since = places - cuts[np.searchsorted(cuts, places, side="right") - 1]
+    counted = (-offsets <= since[:, None] // 2) & np.isfinite(near)
     with np.errstate(invalid="ignore", over="ignore"):
         means = np.where(counted, near, 0).sum(1) / counted.sum(1)
     return x, np.where(np.isfinite(y), means, np.nan)
@@ -143,8 +142,9 @@ def _chart(lab: Run, name: str) -> Chart:
         marks += split_line(lab, x, y, label="training", color="blue", gaps=gaps or smoothed)
         shown.append(y)
         if lab.iteration:
-            place = max(0, int(np.searchsorted(x, lab.iteration)) - 1)
-            latest.append(f"training {'≈ ' * smoothed}{y[place]:.3g}")
+            past = y[x < lab.iteration]
+            value = past[-1] if len(past) else history.values(name)[-1]
+            latest.append(f"training {'≈ ' * smoothed}{value:.3g}")
     if (column := f"val_{name}") in history.epoch_names and name != "penalty":
         x, y = each_epoch(lab, column)
         dots = len(x) <= MOST_DOTS

@@ -48,7 +48,7 @@ def test_only_new_values_are_read_until_the_revision_changes():
 def test_means_skip_what_is_not_finite():
     values = np.array([1, 3, np.nan, 2, np.inf, np.nan, np.nan, np.nan, 4, 6.0] * 2)[:14]
     x, y = Thinner(points=13).means(values)
-    np.testing.assert_array_equal(x, [3.5, 10.5])
+    np.testing.assert_array_equal(x, [7, 13])
     np.testing.assert_allclose(y, [2, 16 / 5])
 
 

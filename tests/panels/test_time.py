@@ -9,7 +9,7 @@ from torch import nn
 
 import labkit as lk
 from labkit.charts import Line, Rule
-from labkit.panels import PANELS, steps
+from labkit.panels import PANELS, by_layer, steps
 from labkit.panels.comparison import overlay
 from tests.panels import labs
 from tests.panels.labs import chart_of, marks_of, trained
@@ -203,3 +203,26 @@ def test_compare_tells_labs_apart():
         lk.compare(one, columns=["los"])
     with pytest.raises(TypeError, match="but got Lab, str"):
         lk.compare(one, "loss")
+
+
+@pytest.mark.parametrize("steps, jump", [(100, 61), (700, 403), (1500, 3)])
+def test_no_curve_shows_a_jump_before_its_step(steps, jump):
+    y = 10.0 * (torch.arange(steps) >= jump)[:, None]
+    data = lk.Data(torch.zeros(steps, 1), y, batch_size=1, shuffle=False)
+    lab = lk.Lab(nn.Linear(1, 1, bias=False), data, loss="mse")
+    lab.fit(steps=steps, progress=False)
+    lines = [(line.x, line.y) for line in marks_of(PANELS["loss"](lab)[0], Line)]
+    lines += [line.get_data() for line in lk.compare(lab, columns="loss").axes[0].lines]
+    for x, y in (line for line in lines if len(line[0]) > 2):
+        assert not y[x < jump].any() and y[-1] == 100
+    lab.rewind(jump - 1)
+    assert PANELS["loss"](lab)[0].note == "training ≈ 0"
+
+
+@pytest.mark.parametrize("iterations", [[0, 40, 99], [30, 31, 100], [100]])
+def test_no_heat_map_shows_a_sample_before_its_step(iterations):
+    lab = trained(labs.regression, steps=100)
+    (image,) = by_layer.heat_over_time(lab, iterations, np.array([iterations], float))
+    (cells,) = image.values
+    starts = np.linspace(*image.x, len(cells) + 1)[:-1]
+    assert not (cells > starts + 1e-6).any() and cells[-1] == iterations[-1]
