@@ -79,6 +79,39 @@ def only_alone(layer, x):
     return x if torch._C._functorch.is_functorch_wrapped_tensor(x) else 2 * x
 
 
+class Padded(nn.Module):
+    """Under vmap, torch trains the padding row of every run but the first."""
+
+    def __init__(self, zero_head):
+        super().__init__()
+        self.table, self.head = nn.Parameter(torch.randn(9, 3)), nn.Linear(3, 2)
+        if zero_head:
+            nn.init.zeros_(self.head.weight)
+
+    def forward(self, ids):
+        return self.head(nn.functional.embedding(ids, self.table, padding_idx=0))
+
+
+def padded(row, zero_head=False):
+    ids = (torch.arange(24) % 8 + 1).index_fill(0, torch.tensor(row, dtype=torch.long), 0)
+    data = lk.Data(ids, Y, batch_size=2)
+    return lk.Lab(Padded(zero_head), data, loss="crossentropy", updater=lk.Adam(0.02))
+
+
+def wrong_in_validation(layer, x):
+    return x if layer.training else only_alone(layer, x)
+
+
+def wrong_in_a_buffer(layer, x):
+    layer.total.add_(only_alone(layer, x).detach().sum())
+    return x
+
+
+def wrong_later(step):
+    squares = step.outputs["output"].square().sum(1)
+    return only_alone(None, squares) if step.iteration > 3 else squares
+
+
 def with_term(function):
     return lab_with(loss={"output": "crossentropy", "extra": lk.Term(function)})
 
@@ -112,6 +145,15 @@ CASES = {
         lambda k: lk.Lab(nn.Embedding(2, 2, padding_idx=0), lk.Data(Y, Y), loss="crossentropy"),
         "padding_idx",
     ),
+    "a function's padding row, met once": (lambda k: padded([13]), "differently"),
+    "a padding row in one run's data": (lambda k: padded([13] * k), "differently"),
+    "a padding row behind zeros": (lambda k: padded([13], zero_head=True), "differently"),
+    "another result in validation": (lambda k: lab_with(Layer(wrong_in_validation)), "differently"),
+    "another result in a buffer": (
+        lambda k: lab_with(Layer(wrong_in_a_buffer, total=nn.Buffer(torch.zeros(())))),
+        "differently",
+    ),
+    "another result later on": (lambda k: with_term(wrong_later), "differently"),
     "torch's noise": (lambda k: lab_with(Layer(lambda _, x: x + torch.randn(4))), "random"),
     "numpy's noise": (lambda k: lab_with(Layer(lambda _, x: x + np.random.rand())), "random"),
     "noise that begins late": (lambda k: with_term(late_draw), "random"),

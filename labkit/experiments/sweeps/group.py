@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from labkit.data.batches import Batch
 from labkit.data.streams import Streams
 from labkit.data.trees import copy_tree
+from labkit.experiments.sweeps.audit import TOLERANCE, Audit
 from labkit.experiments.sweeps.feeds import Feeds
 from labkit.experiments.sweeps.stack import Measured, Stack, Tensors, Unsuited
 from labkit.experiments.sweeps.tallies import Tallies, as_numbers
@@ -19,7 +20,6 @@ from labkit.experiments.sweeps.trial import Trial
 from labkit.experiments.sweeps.updates import PerRun, StackedUpdates, shared_options
 from labkit.run.changes import same
 
-TOLERANCE = 1e-3  # between the first step of the group and that of a lab
 DRAWS = "It draws random numbers as it trains, and each run must have its own stream."
 
 
@@ -31,6 +31,7 @@ class Group:
         trainers = [trial.lab._trainer for trial in self.trials]
         self.engines = [trainer.engine for trainer in trainers]
         self.stack, self.feeds = Stack(trainers), Feeds(trainers)
+        self.audit = Audit(self.stack)
         self.updates = StackedUpdates(self.engines, self.stack.parameters)
         self.penalized = [bool(engine.regularization.penalties) for engine in self.engines]
         self.tallies = Tallies(self.stack, self.penalized)
@@ -47,10 +48,11 @@ class Group:
         self._health = torch.zeros_like(self.stack.parameters[:, 0])  # NaN once a run diverges
         self._undrawn = self.streams.state_dict()
 
-    def rehearse(self) -> None:
+    def rehearse(self, between_batches: Callable[[], None]) -> None:
         """Compare the first gradient with what a lab computes, for a run on each set of data.
 
-        That lab also makes the checks of the data that come with a first step.
+        That lab also makes the checks of the data that come with a first step. Then every row
+        of the data is audited.
         """
         loss = self._differentiate(copy_tree(self.stack.buffers))[0]
         self.check_pure()
@@ -60,6 +62,12 @@ class Group:
             for ours, alone in ((loss[run], step.loss), (self.updates.gradients[run], gradient)):
                 if (ours - alone).abs().max() > TOLERANCE * alone.abs().max() + 1e-6:
                     raise Unsuited("Its first step came out differently in a group than alone.")
+        self.audit.every_row(Feeds([trial.lab._trainer for trial in self.trials]), between_batches)
+
+    def audit_next_step(self) -> None:
+        """Audit the last run that has not diverged, for what goes wrong only after training."""
+        for run in np.flatnonzero(self.sound())[-1:]:
+            self.audit.one_step(self.feeds.batches(), int(run), (self.iteration, self.epoch))
 
     def check_pure(self) -> None:
         self.stack.check_unchanged()

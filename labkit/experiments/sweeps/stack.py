@@ -107,8 +107,8 @@ class Stack:
         def one_run(*given: Tensor) -> tuple[Tensor, ...]:
             rest = iter(given[len(names) :] if batches.stacked else arrays)
             batch = map_tree(lambda _: next(rest), batches.batch)
-            step = self.engine.new_step(iteration, epoch, lambda: batch, training)
-            found.append(self._walk(step, dict(zip(names, given))))
+            own = dict(zip(names, given))
+            found.append(self.measure_one(own, batch, iteration, epoch, training))
             return tuple(leaves(found))
 
         results = iter(torch.vmap(one_run)(*tensors.values(), *arrays * batches.stacked))
@@ -129,7 +129,11 @@ class Stack:
         if self._take_fingerprint() != self._fingerprint:
             raise Unsuited("Its model, loss or metrics keep state of their own as they run.")
 
-    def _walk(self, step: Step, tensors: Tensors) -> Measured:
+    def measure_one(
+        self, tensors: Tensors, batch: Batch, iteration: int, epoch: int, training: bool
+    ) -> Measured:
+        """Walk one run from `feed` to `metrics`. Its tensors have no axis of runs."""
+        step = self.engine.new_step(iteration, epoch, lambda: batch, training)
         step.parameters = {name: tensors[name] for name in self.parts.parameters}
         try:
             for table, key, _, name in self._slots:

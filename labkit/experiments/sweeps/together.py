@@ -66,10 +66,12 @@ def _train(record: Record, epochs: int, tell: Callable[[], None], interrupts: In
     group, next_frame = record.group, 0.0
     steps = group.feeds.place.steps_left(epochs)
     with group.streams:
-        group.rehearse()
         try:
+            group.rehearse(interrupts.deliver)
             while group.iteration < steps:
                 interrupts.deliver()
+                if group.iteration.bit_count() == 1 or group.iteration == steps - 1:
+                    group.audit_next_step()
                 ended = group.step()
                 if ended and group.feeds.validation:
                     group.validate()
