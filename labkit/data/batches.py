@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.data.rows import cut
 from labkit.data.trees import leaves, map_tree
 
 PARTS = ("x", "y", "sample_weight", "mask")
@@ -49,8 +50,8 @@ def count_rows(*trees: Any) -> int:
 
 
 def take_rows(tree: Any, rows: slice, total: int) -> Any:
-    """A slice of each tensor that has `total` rows."""
-    return map_tree(lambda t: t[rows] if t.ndim and t.shape[0] == total else t, tree)
+    """A slice of each tensor and list of texts that has `total` rows."""
+    return cut(tree, rows, total)
 
 
 def as_tensors(value: Any, name: str) -> Any:

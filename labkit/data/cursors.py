@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
+from labkit.data import loaders
 from labkit.data.batches import PARTS, Batch, read_item
 from labkit.data.data import Data
 from labkit.data.streams import CPU, Streams, derive_seed
@@ -70,6 +68,7 @@ class RowCursor(Cursor):
         self._placed: tuple[Any, list[Any], bool] | None = None
         self._ahead: dict[int, Batch] = {}  # by offset
         self._reach = 1
+        self._followers = loaders.epoch_followers(data._dataset)
 
     def batch(self) -> Batch:
         if self.offset not in self._ahead:
@@ -139,6 +138,7 @@ class RowCursor(Cursor):
 
     def _gather(self, positions: Tensor, rows: Tensor) -> Batch:
         if self.data._dataset is not None:
+            loaders.keep_epoch(self._followers, self.epoch, self.seed)
             return self.data._collate(rows).to(self.device, self.dtype)
         arrays, ready = self._arrays()
 
@@ -178,10 +178,14 @@ class _Pass:
 
     def __init__(self, loader: Any, seed: int, number: int, starts: list[Tensor] | None) -> None:
         self.loader, self.key = loader, (seed, number)
-        self.streams = Streams(derive_seed("loader", seed, number), others=_generators(loader))
+        self.streams = Streams(
+            derive_seed("loader", seed, number), others=loaders.generators(loader)
+        )
         if starts:
             python, numpy, states = self.streams.get()
-            self.streams.set((python, numpy, [states[0], *starts]))
+            states = [states[0], *starts, *states[1 + len(starts) :]]
+            self.streams.set((python, numpy, states))
+        self.followers = loaders.epoch_followers(loader)
         self.items: Iterator[Any] | None = None
         self.fetched = 0
         self.ahead: dict[int, Any] = {}  # by position: a copy of the item, or None past the end
@@ -194,10 +198,12 @@ class _Pass:
             self.broken = True  # an iterator that raises cannot be trusted to go on
             with self.streams:
                 if self.items is None:
-                    self.items = _start(self.loader, self.key[1])
+                    loaders.set_epoch(self.followers, self.key[1])
+                    self.items = loaders.start(self.loader)
                     if getattr(self.loader, "num_workers", 0):
                         # Collected in one sweep with its queues, it would wait 5 s for each worker.
                         weakref.finalize(self, id, self.items)
+                loaders.keep_epoch(self.followers, self.key[1], self.key[0])
                 item = next(self.items, None)
             if self.fetched >= position - 1:
                 self.ahead[self.fetched] = item
@@ -208,37 +214,6 @@ class _Pass:
         return not self.broken and (position >= self.fetched or position in self.ahead)
 
 
-def _start(loader: Any, number: int) -> Iterator[Any]:
-    if isinstance(loader, DataLoader):
-        if hasattr(loader.sampler, "set_epoch"):
-            loader.sampler.set_epoch(number)
-        if loader.persistent_workers:  # they would carry their random state from pass to pass
-            loader = copy.copy(loader)
-            vars(loader).update(persistent_workers=False, _iterator=None)
-        return iter(loader)
-    items = loader() if callable(loader) and not hasattr(loader, "__iter__") else loader
-    # A source may fill the same tensors again, and one item is read ahead.
-    return map(_own_copy, items)
-
-
-def _own_copy(item: Any) -> Any:
-    """A copy of the arrays and containers in an item. Other objects are passed as they are."""
-    if isinstance(item, Tensor):
-        return item.detach().clone()
-    if isinstance(item, np.ndarray):
-        return item.copy()
-    if type(item) is dict:
-        return {key: _own_copy(value) for key, value in item.items()}
-    return type(item)(map(_own_copy, item)) if type(item) in (tuple, list) else item
-
-
-def _generators(loader: Any) -> list[torch.Generator]:
-    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    owners = (loader, getattr(loader, "sampler", None), sampler)
-    found = [getattr(owner, "generator", None) for owner in owners]
-    return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
-
-
 class LoaderCursor(Cursor):
     """Any iterable of batches. It goes back by starting the pass again and skipping ahead."""
 
@@ -246,7 +221,7 @@ class LoaderCursor(Cursor):
         self.data, self.loader = data, data._loader
         self.replayable = not isinstance(self.loader, Iterator)
         self.number = self.position = self.epoch_steps = self.pass_seed = 0
-        self.starts = [generator.get_state() for generator in _generators(self.loader)]
+        self.starts = [generator.get_state() for generator in loaders.generators(self.loader)]
         self._pass: _Pass | None = None
         self._last = False
         self._held: list[Any] | None = None
@@ -289,7 +264,7 @@ class LoaderCursor(Cursor):
         limit, loader = self.data._steps_per_epoch, self.loader
         if not self.replayable:  # an iterator is read once, and kept
             if self._held is None:
-                self._held = list(itertools.islice(_start(loader, 0), limit))
+                self._held = list(itertools.islice(loaders.start(loader), limit))
             loader = self._held
         items = _Pass(loader, self.seed, 0, self.starts)
         for position in itertools.islice(itertools.count(), limit):
@@ -330,7 +305,9 @@ class LoaderCursor(Cursor):
         self.number, self.position, self._pass = self.number + 1, 0, None
 
     def _read(self, item: Any) -> Batch:
-        batch = read_item(_own_copy(item) if self.data._convert else item, self.data._convert)
+        batch = read_item(
+            loaders.own_copy(item) if self.data._convert else item, self.data._convert
+        )
         return Batch._make(copy_tree(tuple(batch))).to(self.device, self.dtype)
 
 

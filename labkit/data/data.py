@@ -268,6 +268,13 @@ class Data:
         held, kept = self.take(order[:count].sort().values), self.take(order[count:].sort().values)
         vars(self).update(vars(kept), validation=held)
 
+    def _rows_come_first(self) -> bool:
+        """Whether each tensor of a batch is known to have the rows along its first axis."""
+        loader = self._loader
+        stacked = isinstance(loader, DataLoader) and loader.collate_fn is default_collate
+        stacked = stacked and type(loader).__iter__ is DataLoader.__iter__
+        return self._convert is None and (self.rows is not None or stacked)
+
     def _collate(self, rows: Tensor) -> Batch:
         samples = default_collate([self._dataset[row] for row in rows.tolist()])
         return read_item(samples, self._convert)._replace(indices=rows)

@@ -18,7 +18,7 @@ def map_tree(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, Mapping):
         return {key: map_tree(function, value) for key, value in tree.items()}
     if isinstance(tree, (tuple, list)):
-        return _like(tree, [map_tree(function, value) for value in tree])
+        return same_kind(tree, [map_tree(function, value) for value in tree])
     return tree
 
 
@@ -49,11 +49,12 @@ def join_trees(trees: Sequence[Any]) -> Any:
         keys = dict.fromkeys(key for tree in trees for key in tree)
         return {key: join_trees([tree[key] for tree in trees if key in tree]) for key in keys}
     if isinstance(last, (tuple, list)) and any(True for _ in leaves(last)):
-        return _like(last, [join_trees(parts) for parts in zip(*trees)])
+        return same_kind(last, [join_trees(parts) for parts in zip(*trees)])
     return last
 
 
-def _like(sequence: Any, items: list[Any]) -> Any:
+def same_kind(sequence: Any, items: list[Any]) -> Any:
+    """The items in a list, tuple or named tuple, as `sequence` is."""
     if hasattr(sequence, "_fields"):  # a named tuple
         return type(sequence)(*items)
     return tuple(items) if isinstance(sequence, tuple) else items

@@ -38,6 +38,7 @@ class Dismissed(Exception):
 
 class TeamSplit(Split):
     trainer: TeamTrainer
+    without = "train with one worker and micro_batch=None"
 
     def __init__(self, trainer: TeamTrainer, stages: dict[str, Stage], team: Team) -> None:
         super().__init__(trainer, stages)

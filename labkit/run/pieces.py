@@ -14,20 +14,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from labkit.data.batches import take_rows
-from labkit.data.trees import join_trees, map_tree
+from labkit.data.rows import Rows, cut, cut_places, means_add_up, rows_are_apart, spread_rows
+from labkit.data.streams import Streams
+from labkit.data.trees import copy_tree, join_trees, map_tree
 from labkit.engine.activations import Kept
 from labkit.engine.scoring.losses import Term
 from labkit.engine.stages import Stage
 from labkit.engine.step import FIELDS, Step
 from labkit.engine.values import widen
+from labkit.run.evaluation import looking
 
 Summary = dict[str, Any]  # a piece's fields, without their graph
 NAMED = ("targets", "sample_weights", "masks")
+MOST_ROWS_TRIED = 8
 
 
 class Split:
     """Turns a list of stages into one that runs in pieces. Workers extend it across processes."""
+
+    without = "set micro_batch=None"
 
     def __init__(self, trainer: Any, stages: Mapping[str, Stage]) -> None:
         self.trainer, self.size = trainer, trainer.settings.micro_batch
@@ -38,6 +43,8 @@ class Split:
         self.stages.update({name: functools.partial(self._stage, name) for name in inner})
         # A stage of the user's may set masks, and then only running it tells the divisors.
         self.unforeseeable = bool(set(inner[: inner.index("weight")]) & trainer.custom)
+        self.own_feed = bool(set(names[: names.index("forward")]) & trainer.custom)
+        self.proven: set[tuple[str, ...]] = set()  # the cuts that are known to follow the rows
 
     def applies(self, step: Step) -> bool:
         return self.size is not None and step._rows > self.size
@@ -55,6 +62,8 @@ class Split:
     def run(self, step: Step) -> Summary:
         rows, layout = self.own_rows(step), step._engine.layout
         spans = self._spans(rows)
+        if spans and spans != [slice(0, step._rows)]:
+            self._check_cut(step)
         whole = None
         if not spans or (len(spans) > 1 and (self.unforeseeable or step._changes)):
             whole = self._agree(self._count(step, spans), len(rows))
@@ -103,14 +112,77 @@ class Split:
             starts.pop()
         return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], rows.stop])]
 
-    def _cut(self, step: Step, span: slice) -> Step:
-        piece = copy.copy(step)
-        for name, value in vars(step).items():
-            if name in FIELDS["feed"] or name not in vars(Step)["__annotations__"]:
-                vars(piece)[name] = take_rows(value, span, step._rows)
+    def _rows_come_first(self, step: Step) -> bool:
+        """Whether this batch is known to have its rows along the first axis of every tensor."""
+        data = self.trainer.data
+        if data is None or self.own_feed or any(c.field == "inputs" for c in step._changes):
+            return False
+        if step.training:
+            return bool(data._rows_come_first())
+        return step.indices is not None and data._convert is None
+
+    def _cut(self, step: Step, rows: Rows) -> Step:
+        piece, ragged = copy.copy(step), not self._rows_come_first(step)
+        for name in _batch_fields(step):
+            vars(piece)[name] = cut(vars(step)[name], rows, step._rows, ragged)
         vars(piece).update(_pairs={}, _shares={}, _counts={}, _samples={}, _recorder=None)
-        piece._rows = span.stop - span.start
+        piece._rows = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         return piece
+
+    def _check_cut(self, step: Step) -> None:
+        """Refuse a batch whose first axes, tried on a few rows, turn out not to be its rows."""
+        row = vars(self._cut(step, slice(0, 1)))
+        places = {n: cut_places(vars(step)[n], row[n], f"step.{n}") for n in _batch_fields(step)}
+        key = tuple(place for found in places.values() for place in found)
+        # New weights, such as a last layer of zeros, may hide that rows meet: ask again later.
+        due = step.training and step.iteration in (1, 16, 256)
+        if not self._rows_come_first(step) and (due or key not in self.proven):
+            own_fields = any(found for name, found in places.items() if name not in FIELDS["feed"])
+            try:
+                apart, cause = self._try_cut(step, own_fields), None
+            except Exception as error:
+                apart, cause = False, error
+            if not apart:
+                outcome = f"fails ({cause})" if cause else "gives other results than the whole"
+                raise ValueError(
+                    f"This batch cannot be run in pieces. Taken as {step._rows} rows along the "
+                    f"first axis of {', '.join(key)}, a part of it {outcome}. Either an input "
+                    "has its rows along another axis (time first), is shared by all rows or "
+                    "cannot be cut, or the model mixes rows. Put the rows first in each input "
+                    "and target (batch_first=True) and keep what they share in the model, as a "
+                    f"buffer; or {self.without}."
+                ) from cause
+        self.proven.add(key)
+
+    def _try_cut(self, step: Step, with_losses: bool) -> bool:
+        if any(_always_mixes(module) for module in step.model.modules()):
+            return True  # no experiment can tell, and batch norm gets its own warning
+
+        def run(field: str, rows: list[int], seed: int) -> Any:
+            piece = self._cut(step, rows)
+            vars(piece).update({name: copy_tree(vars(piece)[name]) for name in FIELDS["feed"]})
+            piece._inspected = False
+            names = list(self.group)
+            with looking(self.trainer, averaged=False), Streams(seed, step._engine.device):
+                with torch.enable_grad():  # a model or a term may differentiate
+                    for name in names[: 1 if field == "outputs" else names.index("weight")]:
+                        self.group[name](piece)
+                return copy_tree(getattr(piece, field))
+
+        def passes(count: int) -> bool:
+            rows = spread_rows(step._rows, count)
+            apart = rows_are_apart(functools.partial(run, "outputs"), rows)
+            if apart is None or (apart and with_losses):
+                return means_add_up(functools.partial(run, "losses"), rows)
+            return apart
+
+        count = min(self.size or MOST_ROWS_TRIED, MOST_ROWS_TRIED)
+        try:
+            return passes(count)
+        except Exception:  # some models cannot take a single row
+            if count >= 4:
+                raise
+            return passes(4)
 
     def _walk(
         self, piece: Step, step: Step, span: slice, start: str = "forward", stop: str | None = None
@@ -251,6 +323,17 @@ class Split:
             f"This step's batch is split, and {' and '.join(mixing)} looks across rows, but sees "
             "only one piece at a time. The result will differ from that of the whole batch.",
         )
+
+
+def _batch_fields(step: Step) -> list[str]:
+    """The fields that the feed filled, and those that a stage of the user's added."""
+    known = vars(Step)["__annotations__"]
+    own = [name for name in vars(step) if name not in known and not hasattr(Step, name)]
+    return [*FIELDS["feed"], *own]
+
+
+def _always_mixes(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and not module.track_running_stats
 
 
 def _is_first(step: Step) -> bool:
