@@ -18,6 +18,7 @@ from torch import Tensor
 from labkit.data.cursors import open_cursor
 from labkit.data.files import write_atomically
 from labkit.engine.settings import Settings
+from labkit.run import provenance
 from labkit.run.codec import Decoder, Encoder, MissingCode
 from labkit.run.runner import Runner
 from labkit.run.timeline import Edit, Snapshot
@@ -57,6 +58,10 @@ def save(runner: Runner, built_with: Settings, path: str | os.PathLike[str]) -> 
         "environment": runner.replay.recorded_in,
         "data": _describe_data(trainer),
         "data_state": encoder.encode(trainer.data._state() if trainer.data else {}, "data"),
+        "relies_on": {
+            "data": provenance.data_facts(trainer.data),
+            "model": provenance.model_facts(trainer.model),
+        },
     }
     document["settings"] = [encoder.settings(one) for one in settings]
     text = json.dumps(document, allow_nan=False, separators=(",", ":"))
@@ -75,7 +80,9 @@ def load(runner: Runner, built_with: Settings, path: str | os.PathLike[str]) -> 
     decoder = Decoder(tensors, list(dict.fromkeys(known)), document["settings"][0])
 
     present = decoder.decode(document["present"])
-    _check_model(trainer, present, path)
+    relies_on, model = document.get("relies_on"), provenance.model_facts(trainer.model)
+    ties = provenance.tie_differences(relies_on["model"], model) if relies_on else []
+    _check_model(trainer, present, ties, path)
     if (stored := document["data"]) != (own := _describe_data(trainer)):
         raise ValueError(
             f"{path} was trained on {stored}, but this lab has {own}. Build it with the same data."
@@ -104,10 +111,15 @@ def load(runner: Runner, built_with: Settings, path: str | os.PathLike[str]) -> 
         edits.append(Edit(iteration, label, kind, payload))
     history = decoder.decode(document["history"])
 
+    stored = decoder.decode(document["data_state"])
+    data = trainer.data._load_state(stored) if trainer.data is not None else None
+    if relies_on:  # before anything changes, since a warning may be set to raise
+        _warn_of_other_modules(provenance.module_differences(relies_on["model"], model), path)
+        facts = provenance.data_facts(data)
+        _warn_of_other_data(provenance.data_differences(relies_on["data"], facts), path)
+
     with runner.replay.excursion(stay=True):
         trainer.restore(present)
-        stored = decoder.decode(document["data_state"])
-        data = trainer.data._load_state(stored) if trainer.data is not None else None
     if data is not None and data is not trainer.data:  # it has encoded its rows anew
         trainer.data, trainer.cursor, trainer.evaluation_cursors = data, open_cursor(data), {}
         trainer.configure(trainer.settings)
@@ -176,12 +188,12 @@ def _describe_data(trainer: Trainer) -> str:
     return "no data" if data is None else "a loader" if data.rows is None else f"{len(data)} rows"
 
 
-def _check_model(trainer: Trainer, state: State, path: Any) -> None:
+def _check_model(trainer: Trainer, state: State, ties: list[str], path: Any) -> None:
     def form(tensor: Tensor | None) -> str:
         return "missing" if tensor is None else f"{list(tensor.shape)} {tensor.dtype}"
 
     stored, own = state["parameters"], trainer.parts.parameters
-    differences = [
+    differences = ties + [
         f"{name!r} is {form(stored.get(name))} in the file and {form(own.get(name))} here"
         for name in {**stored, **own}
         if form(stored.get(name)) != form(own.get(name))
@@ -191,8 +203,32 @@ def _check_model(trainer: Trainer, state: State, path: Any) -> None:
         for name in sorted(set(state["buffers"]) ^ set(trainer.parts.slots))
     ]
     if differences:
-        more = f"; and {len(differences) - 4} more" if len(differences) > 4 else ""
         raise ValueError(
-            f"{path} is a checkpoint of another model: {'; '.join(differences[:4])}{more}. The lab "
-            "is untouched. Build the model with the code that trained it."
+            f"{path} is a checkpoint of another model: {_some(differences)}. The lab is "
+            "untouched. Build the model with the code that trained it."
         )
+
+
+def _warn_of_other_modules(differences: list[str], path: Any) -> None:
+    if differences:
+        warnings.warn(
+            f"{path} was saved from a model that is built otherwise: {_some(differences)}. The "
+            "weights fit, but may give other outputs, and the saved steps may not replay. To go "
+            "on with the saved run, build the model as it was then, and load again.",
+            stacklevel=4,
+        )
+
+
+def _warn_of_other_data(differences: list[str], path: Any) -> None:
+    if differences:
+        warnings.warn(
+            f"{path} was saved with other data: {_some(differences)}. You can predict and train "
+            "on, but the history is that of the file's data, and its steps may not replay. To go "
+            "on with the saved run, build the lab with the same data, and load again.",
+            stacklevel=4,
+        )
+
+
+def _some(differences: list[str]) -> str:
+    more = f"; and {len(differences) - 4} more" if len(differences) > 4 else ""
+    return "; ".join(differences[:4]) + more

@@ -1,5 +1,6 @@
 """`Data.from_table`: what is learned, from which rows, and the answers about new tables."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -229,7 +230,8 @@ def test_predict_after_save_and_load(tmp_path, seed):
     lab.save(tmp_path / "lab")
     shared = from_table(pets(seed=seed), "price")
     loaded = trained(shared, 1, "mse", epochs=0)
-    loaded.load(tmp_path / "lab")
+    with pytest.warns(UserWarning, match="other data") if seed else contextlib.nullcontext():
+        loaded.load(tmp_path / "lab")
     assert torch.equal(shared.x, from_table(pets(seed=seed), "price").x)  # other labs may use it
     assert np.array_equal(loaded.predict(pets(seed=2)), lab.predict(pets(seed=2)))
     assert loaded.evaluate() == lab.evaluate(loaded.data.validation.table)
