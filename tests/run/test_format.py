@@ -1,10 +1,14 @@
 """A checkpoint of format version 1 loads for good. Never write its file again: add a new one.
 
-It holds `trained()`, and its figures are compared within rounding, which differs by processor.
+`version_1.safetensors` holds `trained()`, and the folder `version_1` the runs of `make_version_1`.
+Values are compared within rounding, which differs by processor.
 """
 
+import json
+import warnings
 from pathlib import Path
 
+import pytest
 import safetensors
 import safetensors.torch
 import torch
@@ -12,8 +16,11 @@ from torch import nn
 
 import labkit as lk
 from tests.helpers import assert_values, assert_weights, fitted, refused
+from tests.run.fixtures.make_version_1 import FOLDER, READINGS, RUNS
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version_1.safetensors"
+RELEASED = json.loads((FOLDER / "values.json").read_text())
+TOLERANCES = {"fp16": 5e-3, "table": 1e-5, "own_state": 1e-6}  # these use floats of under 64 bits
 
 
 def build():
@@ -58,3 +65,32 @@ def test_a_later_version_is_named(tmp_path):
     safetensors.torch.save_file(safetensors.torch.load_file(VERSION_1), tmp_path / "new", metadata)
     with refused("version 99", kind=ValueError):
         build().load(tmp_path / "new")
+
+
+def assert_within(actual, expected, tolerance, place):
+    if isinstance(expected, dict):
+        assert set(actual) == set(expected), place
+        for key, part in expected.items():
+            assert_within(actual[key], part, tolerance, f"{place}/{key}")
+    elif isinstance(expected, list):
+        assert len(actual) == len(expected), place
+        for i, part in enumerate(expected):
+            assert_within(actual[i], part, tolerance, f"{place}/{i}")
+    elif isinstance(expected, float):
+        assert actual == pytest.approx(expected, rel=tolerance, abs=tolerance, nan_ok=True), place
+    else:
+        assert actual == expected, place
+
+
+@pytest.mark.parametrize("saved_again", [False, True], ids=["as released", "saved again"])
+@pytest.mark.parametrize("name", RUNS)
+def test_a_released_file_gives_the_released_values(name, saved_again, tmp_path):
+    build, path = RUNS[name][0], FOLDER / f"{name}.safetensors"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*bit for bit")  # the files come from another machine
+        if saved_again:
+            (lab := build()).load(path)
+            lab.save(path := tmp_path / "again")
+        for reading, read in READINGS.items():
+            (lab := build()).load(path)
+            assert_within(read(lab), RELEASED[name][reading], TOLERANCES.get(name, 1e-7), reading)
