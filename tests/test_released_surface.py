@@ -24,7 +24,10 @@ UNSPELLED = "..."  # a default that is no literal
 
 def small_lab(seed=0):
     x = torch.arange(16.0).sin().view(8, 2)
-    return lk.Lab(nn.Linear(2, 1), lk.Data(x, x[:, :1], validation=0.25), loss="mse", seed=seed)
+    model = nn.Linear(2, 1)
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, -1)
+    return lk.Lab(model, lk.Data(x, x[:, :1], validation=0.25), loss="mse", seed=seed)
 
 
 def roots():
