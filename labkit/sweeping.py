@@ -40,7 +40,7 @@ def sweep(
 
     Runs are ranked `by` a figure of their last epoch: "val_loss", or "loss" if there is no
     validation. Both include L1 and L2 penalties, so compare those by a metric. `mode` is "min" or
-    "max", and follows from the usual names. A run that diverges or raises is marked, and the
+    "max", for a metric with no direction. A run that diverges or raises is marked, and the
     others go on. An interrupt ends the sweep, and what is done is returned.
 
     Runs that share an architecture train together under `torch.vmap`. They may differ in seed,
@@ -71,6 +71,7 @@ def sweep(
     display = _display(result) if progress else nullcontext(lambda: None)
     with display as tell, suppress(KeyboardInterrupt):
         build_all(build, trials, takes_seed, tell)
+        result._find_direction()
         train_all(trials, epochs, together, tell)
     return result
 

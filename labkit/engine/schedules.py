@@ -7,11 +7,12 @@ A rate, a momentum, a coefficient or a loss weight may be one of these, or any s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any
 
+LONGEST_WARMUP = 50_000
 Scheduled = float | Callable[[int, int], float]
 
 
@@ -24,6 +25,40 @@ def value_at(value: Any, iteration: int, epoch: int) -> Any:
 def base_of(value: Scheduled) -> float:
     """The number that a schedule is built around; for a plain function, its first value."""
     return value.base if isinstance(value, Schedule) else value_at(value, 0, 0)
+
+
+def has_base(value: Scheduled) -> bool:
+    """Whether a value declares its base. A plain function does not, even inside a schedule."""
+    if not isinstance(value, Schedule):
+        return not callable(value)
+    return all(has_base(vars(value).get(part, 0)) for part in ("value", "new"))
+
+
+def peak_of(value: Scheduled, past: Sequence[tuple[int, int]]) -> float:
+    """The max over these `(iteration, epoch)`, or the top of the rise that it is part of."""
+    values = [value_at(value, *point) for point in past]
+    best = values.index(max(values))
+    starts = past[max(0, best - 1) : best + 1]  # the top may lie between two of the points
+    return float(max(values[best], *(_top_of_rise(value, *start) for start in starts)))
+
+
+def _top_of_rise(value: Scheduled, iteration: int, epoch: int) -> float:
+    """Where a rise from here ends; 0 for one with no end."""
+    top = value_at(value, iteration, epoch)
+    for _ in range(LONGEST_WARMUP):
+        for point in ((iteration + 1, epoch), (iteration, epoch + 1)):
+            try:
+                ahead = value_at(value, *point)
+            except OverflowError:
+                return 0
+            except Exception:  # it is not defined so far ahead
+                continue
+            if ahead > top:
+                top, (iteration, epoch) = ahead, point
+                break
+        else:
+            return float(top) if math.isfinite(top) else 0
+    return 0
 
 
 def check_number(
@@ -186,6 +221,8 @@ class Scaled(Schedule):
 
     @property
     def base(self) -> float:
+        if not has_base(self.value) and not isinstance(self.value, Scaled):
+            return base_of(self.new)  # `old` stands for the function's base
         return base_of(self.value) / self.old * base_of(self.new)
 
 

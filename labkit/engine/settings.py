@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 
 from labkit.data.data import whole_number
 from labkit.engine.patterns import unknown
-from labkit.engine.schedules import Scaled, Scheduled, base_of, check_number
+from labkit.engine.schedules import Scaled, Scheduled, base_of, check_number, has_base, peak_of
 from labkit.engine.stages import STAGES, Stage
 from labkit.engine.updating.averaging import Average
 from labkit.engine.updating.clipping import Clip, Normalize
@@ -72,9 +72,29 @@ class Settings:
         if "updater" in changes:
             changes = {"lr": None, **changes}
         elif callable(self.lr) and isinstance(changes.get("lr"), Real):  # it is scaled, not lost
-            schedule = self.lr.value if isinstance(self.lr, Scaled) else self.lr
-            changes["lr"] = _rescaled(schedule, base_of(schedule), changes["lr"])
+            scaled = self.lr if isinstance(self.lr, Scaled) else None
+            schedule, old = (scaled.value, scaled.old) if scaled else (self.lr, base_of(self.lr))
+            changes["lr"] = _rescaled(schedule, old, changes["lr"])
         return dataclasses.replace(self, **_tidy(changes))
+
+    def with_peak_as_base(self, past: Sequence[tuple[int, int]]) -> Settings:
+        """These settings, ready for a new `lr`: a plain function gets its peak as its base."""
+
+        def based(rate: Scheduled) -> Scheduled:
+            if isinstance(rate, Scaled) and not callable(rate.new):
+                rate = rate.value  # it got one before, and may have risen since
+            peak = peak_of(rate, past)
+            return Scaled(rate, peak, peak) if peak else rate
+
+        if self.lr is not None and not has_base(self.lr):
+            return dataclasses.replace(self, lr=based(self.lr))
+        updaters = dict(self.given_updaters())
+        first = next((pattern for pattern, u in updaters.items() if u.lr is not None), None)
+        if first is None or has_base(rate := updaters[first].lr):
+            return self
+        updaters[first] = updaters[first].replace(lr=based(rate))
+        updater = updaters if isinstance(self.updater, Mapping) else updaters["*"]
+        return dataclasses.replace(self, updater=updater)
 
     def differs_in_objective(self, other: Settings) -> bool:
         names = ["loss", "class_weight", "metrics", "weighted_metrics"]

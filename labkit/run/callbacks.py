@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,43 +13,82 @@ from labkit.data.data import whole_number
 from labkit.engine.patterns import unknown
 from labkit.engine.schedules import check_number
 from labkit.run.run import Run
+from labkit.run.timeline import Edit
 
+# A name is the last resort, for a metric that declares no direction, and gets a warning.
 FALLING = r"loss|error|penalty|perplexity|entropy|huber|hinge|(^|_)(r?mse|mae|ce|nll|kl)(_|$)"
 RISING = r"acc|top_?\d|f1|fbeta|precision|recall|auc|auroc|score|iou|bleu|(^|_)(uas|las|r2)(_|$)"
+RESTORED_AT_END = "best weights restored at the end of the fit"
 
 
-def sign_of(name: str, mode: str | None) -> int:
-    """1 for a figure that should fall, and -1 for one that should rise."""
-    if mode is None:
-        guesses = (("min", FALLING), ("max", RISING))
-        mode = next((m for m, pattern in guesses if re.search(pattern, str(name).lower())), None)
-    if mode not in ("min", "max"):
-        raise ValueError(f"Say whether {name!r} should fall or rise: mode='min' or mode='max'.")
-    return 1 if mode == "min" else -1
+def sign_of(mode: str | None) -> int | None:
+    """1 for a value that should fall, and -1 for one that should rise."""
+    if mode not in ("min", "max", None):
+        raise ValueError(f"Give mode='min' or mode='max', not mode={mode!r}.")
+    return None if mode is None else 1 if mode == "min" else -1
+
+
+def directions(lab: Run, name: str) -> dict[str, bool | None]:
+    """Whether higher is better, by column. The lab is measured if `name` has not come up yet."""
+
+    def known() -> dict[str, bool | None]:
+        rises = lab._engine.metrics.columns.rises | lab._engine.metrics.model_columns
+        return rises | {f"val_{column}": value for column, value in rises.items()}
+
+    if name in known():
+        return known()
+    if name.startswith("val_") and lab.data is not None and lab.data.validation is not None:
+        columns = [f"val_{column}" for column in lab.evaluate()]
+    else:
+        columns = list(lab.peek().metrics)
+    return dict.fromkeys(columns) | known()
+
+
+def sign_for(name: str, rises: bool | None) -> int:
+    """The sign for a metric's direction. Where it has none, ask for `mode=`."""
+    if rises is None:
+        question = f"Say whether {name!r} should fall or rise: mode='min' or mode='max'."
+        falls, rises = (bool(re.search(words, name.lower())) for words in (FALLING, RISING))
+        if not (falls or rises):
+            raise ValueError(question)
+        rises = not falls
+        warnings.warn(
+            f"{question} The metric declares no direction, so it is guessed from the name, which "
+            f"may be wrong: {'higher' if rises else 'lower'} is taken as better.",
+            stacklevel=2,
+        )
+    return -1 if rises else 1
 
 
 class _Monitor:
-    """Follows one figure. It reads the history, so that a rewind or a load does not confuse it."""
+    """Follows one metric. It reads the history, so that a rewind or a load does not confuse it."""
 
     def __init__(self, name: str, mode: str | None, margin: float = 0) -> None:
-        self.name, self.sign, self.margin = name, sign_of(name, mode), margin
+        self.name, self.sign, self.margin = name, sign_of(mode), margin
         self._between: dict[int, float] = {}  # measured in the middle of an epoch
 
     def read(self, lab: Run) -> tuple[int | None, list[int]]:
-        """The step at which the figure was best, and all at which it was measured."""
+        """Measure now if the history has no value, and return `best`."""
         history, now = lab.history, lab.iteration
-        ends = history.epoch_values("iteration").astype(int).tolist()
         self._between = {at: value for at, value in self._between.items() if at < now}
-        if ends[-1:] != [now]:
+        if history.epoch_values("iteration")[-1:].tolist() != [now]:
             self._between[now] = self._measure(lab)
         elif self.name not in history.epoch_names:
             raise unknown("figure", self.name, [n for n in history.epoch_names if n != "iteration"])
-        values = dict(self._between)
+        if self.sign is None:
+            self.sign = sign_for(self.name, directions(lab, self.name).get(self.name))
+        return self.best(lab)
+
+    def best(self, lab: Run) -> tuple[int | None, list[int]]:
+        """The step at which the metric was best, and all at which it was measured."""
+        history = lab.history
+        values = {at: value for at, value in self._between.items() if at <= lab.iteration}
         if self.name in history.epoch_names:
+            ends = history.epoch_values("iteration").astype(int).tolist()
             values |= dict(zip(ends, history.epoch_values(self.name).tolist()))
         best, lowest = None, math.inf
         for at, value in sorted(values.items()):
-            if self.sign * value < lowest - self.margin:
+            if self.sign and self.sign * value < lowest - self.margin:
                 best, lowest = at, self.sign * value
         return best, sorted(values)
 
@@ -64,8 +104,11 @@ class _Monitor:
 class EarlyStopping:
     """Pause when a figure has not improved for `patience` checks, and restore the best weights.
 
-    The history stays whole, and the restoring is an edit in it. `mode` is "min" or "max", and
-    follows from the usual names. An improvement counts if it is larger than `min_delta`.
+    The history stays whole, and the restoring is an edit in it. `mode` is "min" or "max", for
+    a metric that declares no direction. An improvement counts if it is larger than `min_delta`.
+
+    A `fit` that runs out first ends with the best weights too. Training on, with this callback
+    still in place, first puts the latest back: so two fits train as one long one does.
 
     >>> _ = lab.every(lk.EarlyStopping("val_loss", patience=2), epochs=1)
     >>> lab.set(lr=0)
@@ -89,6 +132,7 @@ class EarlyStopping:
         self._purpose = monitor
         self._best: tuple[Any, dict[str, Any]] | None = None
         self._stopped_at = 0
+        self._latest: tuple[Edit, dict[str, Any]] | None = None  # and the edit that replaced them
 
     def __call__(self, lab: Run) -> None:
         best, measured = self._monitor.read(lab)
@@ -100,16 +144,52 @@ class EarlyStopping:
             self._stopped_at = lab.iteration
             lab.pause()
             if self._restores and best is not None:
-                kept = self._best is not None and self._best[0] == self._key(lab, best)
-                weights = self._best[1] if kept and self._best else lab._weights(best)
-                lab._put_weights(weights, f"best weights restored, from step {best}")
+                self._restore(lab, best, "best weights restored")
 
     def __repr__(self) -> str:
         return f"EarlyStopping({self._monitor.name!r}, patience={self._patience})"
 
+    def _after_fit(self, lab: Run) -> None:
+        best = self._monitor.best(lab)[0] if self._restores else None
+        if best is not None and best != lab.iteration and _restored_at_end(lab) is None:
+            latest = lab._weights()
+            self._restore(lab, best, RESTORED_AT_END)
+            self._latest = lab.history.edits[-1], latest
+
+    def _before_training(self, lab: Run) -> None:
+        if _restored_at_end(lab) is None:
+            return
+        with lab._changing():  # which notices weights that were changed by hand: those stay
+            edit = _restored_at_end(lab)
+        latest, self._latest = self._latest, None
+        if edit is not None:
+            try:
+                weights = latest[1] if latest and latest[0] is edit else lab._weights(lab.iteration)
+            except (ValueError, RuntimeError) as error:  # replay cannot reach them
+                warnings.warn(f"Training goes on from the best weights. {error}", stacklevel=2)
+                return
+            lab._put_weights(weights, "latest weights put back, to train on")
+
+    def _restore(self, lab: Run, best: int, label: str) -> None:
+        held = self._best is not None and self._best[0] == self._key(lab, best)
+        weights = self._best[1] if held and self._best else lab._weights(best)
+        lab._put_weights(weights, f"{label}, from step {best}")
+
     def _key(self, lab: Run, iteration: int) -> tuple[Any, ...]:
         """It tells this step from the one of the same number in an abandoned future."""
         return iteration, lab.history.values("loss")[:iteration].tobytes()[-64:]
+
+
+def _restored_at_end(lab: Run) -> Edit | None:
+    """The edit with which a fit ended, if the lab stands there and still has those weights."""
+    timeline = lab._runner.timeline
+    if timeline.applied == timeline.total:
+        for edit in reversed(timeline.edits):
+            if edit.iteration != lab.iteration:
+                break
+            if edit._kind == "model":
+                return edit if edit.label.startswith(RESTORED_AT_END) else None
+    return None
 
 
 class Checkpoint:

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from typing import Any
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from labkit.data.batches import Batch, as_tensors, take_rows
+from labkit.data.batches import Batch, as_tensors, count_rows, take_rows
 from labkit.data.cursors import Cursor, open_cursor
 from labkit.data.data import Data, as_data
 from labkit.data.streams import Streams, derive_seed
-from labkit.data.trees import copy_tree, join_trees, leaves
+from labkit.data.trees import copy_tree, join_trees, leaves, map_tree
 from labkit.engine.model import call_model
+from labkit.engine.scoring.measures import higher_is_better
+from labkit.engine.scoring.metrics import numbers_in
 from labkit.engine.values import careful
 from labkit.run.tally import Row, Tally, figures_of
 from labkit.run.walk import name_the_stage
 
 PREDICTED_AT_ONCE = 256
+T = TypeVar("T")
 
 
 @contextmanager
@@ -45,18 +49,27 @@ def looking(trainer: Any, averaged: bool) -> Iterator[None]:
 def evaluate(trainer: Any, data: Data | None, averaged: bool, together: bool = False) -> Row:
     """Walk the stages from `feed` to `metrics` over all the data. `together`: with all workers."""
     with looking(trainer, averaged):
-        try:
-            row = _tally(trainer, data, together).result()
-        except RuntimeError as error:
-            if "require grad" not in str(error):
-                raise
-            with torch.enable_grad():  # a term differentiates the model, as a gradient penalty does
-                row = _tally(trainer, data, together).result()
-        for metric in trainer.engine.metrics.of_model:
-            result = metric.fn(trainer.model, data)
-            named = result if isinstance(result, Mapping) else {metric.name: result}
-            row |= {name: float(value) for name, value in named.items()}
+        row = _differentiating_if_needed(lambda: _tally(trainer, data, together)).result()
+        metrics = trainer.engine.metrics
+        for metric in metrics.of_model:
+            for key, value in numbers_in(metric.fn(trainer.model, data), metric.name).items():
+                name = stem = metric.name if key is None else key
+                for number in range(1, len(row) + 1):
+                    name = f"{stem}_{number}" if name in row else name
+                row[name] = value
+                metrics.model_columns[name] = higher_is_better(metric)
     return row
+
+
+def _differentiating_if_needed(run: Callable[[], T]) -> T:
+    """Run with no graph, or with one where the model or a term turns out to differentiate."""
+    try:
+        return run()
+    except RuntimeError as error:
+        if not re.search("requires?[ _]grad", str(error)):
+            raise
+    with torch.enable_grad():
+        return run()
 
 
 def _tally(trainer: Any, data: Data | None, together: bool) -> Tally:
@@ -65,9 +78,10 @@ def _tally(trainer: Any, data: Data | None, together: bool) -> Tally:
         step = trainer.engine.new_step(trainer.iteration, trainer.epoch, lambda b=batch: b, False)
         step._together = together
         try:
-            for name, stage in plan:
-                stage(step)
-                step.stage = name
+            with torch.enable_grad() if trainer.engine.metrics.needs_graph else nullcontext():
+                for name, stage in plan:
+                    stage(step)
+                    step.stage = name
         except Exception as error:
             name_the_stage(error, step, trainer.names)
             raise
@@ -88,17 +102,43 @@ def _cursor(trainer: Any, data: Data | None) -> Cursor:
 
 
 def predict(trainer: Any, x: Any, averaged: bool) -> Any:
+    def call(inputs: Any) -> Any:
+        # A model may write to its input, or return it or a parameter, which must not be handed out.
+        return copy_tree(
+            _differentiating_if_needed(lambda: call_model(trainer.model, copy_tree(inputs)))
+        )
+
+    parts, lone, full = [], [], None  # `full` is the output for a batch of several rows
     with looking(trainer, averaged):
-        # A model may return its input or a parameter, which must not be handed out.
-        parts = [copy_tree(call_model(trainer.model, inputs)) for inputs in _inputs(trainer, x)]
+        for inputs in _inputs(trainer, x):
+            parts.append(call(inputs))
+            lone.append(count_rows(inputs) == 1)
+            full = full if lone[-1] else parts[-1]
+        if full is None and len(parts) > 1:
+            with suppress(Exception):  # the model may take no more than one row
+                full = call(join_trees([inputs, inputs]))
     if not parts:
         raise ValueError("There is nothing to predict: the loader gave no batch.")
+    if full is not None:
+        parts = [_unsqueezed(part, full) if one else part for part, one in zip(parts, lone)]
     if len({tuple(tensor.shape[1:] for tensor in leaves(part)) for part in parts}) > 1:
         raise ValueError(
             "The outputs differ in shape from batch to batch, so they cannot be joined. Call "
             "predict on one batch at a time, or pad all batches to one length."
         )
     return parts[0] if len(parts) == 1 else join_trees(parts)
+
+
+def _unsqueezed(part: Any, full: Any) -> Any:
+    """The output for a lone row, with the axes that a `squeeze()` took and `full` still has."""
+    others = leaves(full)
+
+    def restore(tensor: torch.Tensor) -> torch.Tensor:
+        other = next(others, tensor)
+        squeezed = tensor.ndim < other.ndim and tensor.numel() == other.shape[1:].numel()
+        return tensor.reshape(1, *other.shape[1:]) if squeezed else tensor
+
+    return map_tree(restore, part)
 
 
 def _inputs(trainer: Any, x: Any) -> Iterator[Any]:
@@ -117,4 +157,4 @@ def _inputs(trainer: Any, x: Any) -> Iterator[Any]:
     size = trainer.settings.micro_batch or max(cursor.batch_size or rows, PREDICTED_AT_ONCE)
     for start in range(0, max(rows, 1), size):
         part = take_rows(x, slice(start, start + size), rows) if rows > size else x
-        yield copy_tree(Batch(part).to(engine.device, engine.dtype).x)
+        yield Batch(part).to(engine.device, engine.dtype).x

@@ -214,15 +214,15 @@ class Split:
             for name in last["_counts"]
         }
         merged["metrics"] = {
-            n: mean([part[n] for part in every("metrics")]) for n in last["metrics"]
+            n: mean([part.get(n, 0) for part in every("metrics")]) for n in last["metrics"]
         }
         whole = copy.copy(step)
         vars(whole).update(merged, _pairs={}, activations=Kept(merged.get("activations") or {}))
         for metric in step._engine.metrics.bound(whole)[1]:
             if metric.name in merged["_counts"]:
                 merged["metrics"][metric.name] = metric.value(*merged["_counts"][metric.name])
-            elif metric.has_state and metric.name in merged["metrics"]:
-                merged["metrics"][metric.name] = metric.on_batch(merged["_samples"][metric.name])
+            elif metric.has_state and step.training and metric.name in merged["_samples"]:
+                merged["metrics"] |= metric.on_batch(merged["_samples"][metric.name])
         if len(summaries) > 1 and _is_first(step):
             whole.inputs = join_trees(every("inputs"))
             self._warn_of_mixing(whole)

@@ -9,11 +9,12 @@ from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any, Self
 
+import numpy as np
 from torch import nn
 
 from labkit.data.data import Data, as_data, whole_number
 from labkit.engine.formula import spell
-from labkit.engine.schedules import base_of
+from labkit.engine.schedules import base_of, has_base, peak_of
 from labkit.engine.settings import Settings
 from labkit.run import checkpoint, evaluation
 from labkit.run.custom_stages import Listed, Stages
@@ -52,11 +53,15 @@ class Run(Stepping):
     def lr(self) -> float | None:
         """The base rate of the first updater. `set(lr=...)` scales all rates by one factor.
 
+        The base of a plain function is its peak so far, or the top of the warm-up under way.
+
         >>> lab.set(updater=lk.SGD(lk.schedules.Warmup(0.1, 10)))
         >>> lab.lr, round(lab.step().lr, 3)
         (0.1, 0.01)
         """
-        return None if self._engine.rate is None else base_of(self._engine.rate)
+        if (rate := self._engine.rate) is None:
+            return None
+        return base_of(rate) if has_base(rate) else peak_of(rate, self._past())
 
     @property
     def stages(self) -> Stages:
@@ -140,7 +145,12 @@ class Run(Stepping):
         if changes.get("batch_size", 1) is None:
             raise ValueError("batch_size must be a whole number of at least 1, not None.")
         if changes:
-            self._reconfigure(self._trainer.settings.changed(**changes), label)
+            settings = self._trainer.settings
+            if changes.get("lr") is not None and "updater" in changes:
+                settings = settings.changed(updater=changes.pop("updater"))
+            if changes.get("lr") is not None:
+                settings = settings.with_peak_as_base(self._past())
+            self._reconfigure(settings.changed(**changes), label)
         if device is not None:
             self.model.to(device)
         if device is not None or budget != timeline.budget:
@@ -248,6 +258,12 @@ class Run(Stepping):
         with self._changing(), self._runner.suspended() as reopen:
             checkpoint.load(self._runner, self._built_with, path)
             reopen.clear()
+
+    def _past(self) -> list[tuple[int, int]]:
+        """The `(iteration, epoch)` of the steps up to the next one, thinned to about a thousand."""
+        iterations = [*range(0, self.iteration, 1 + self.iteration // 1000), self.iteration]
+        epochs = np.searchsorted(self.history.epoch_values("iteration"), iterations, "right")
+        return list(zip(iterations, epochs.tolist()))
 
     def _reading(self) -> AbstractContextManager[Any]:
         """A watcher or a stage may read from inside a step, where a session is already open."""

@@ -152,6 +152,7 @@ class Stepping:
         if stage is not None and stage not in names:
             raise unknown("stage", stage, names)
         self._take_over()
+        self._tell_callbacks("_before_training")
         if stage and runner.walk is not None and runner.walk.position > names.index(stage):
             self.step()
         self._catch_up()
@@ -177,6 +178,7 @@ class Stepping:
         tensor([-0.5000, -0.5000, -0.5000])
         """
         self._take_over(finish=True)
+        self._tell_callbacks("_before_training")
         runner = self._runner
         with self._changing():
             gradients = copy_tree(by_name(self._engine, g, "The gradient"))
@@ -205,6 +207,7 @@ class Stepping:
         """
         if not self._playing:
             self._take_over()
+            self._tell_callbacks("_before_training")
             self._task, self._playing = player.start(self), True
             self._notify()
 
@@ -277,6 +280,7 @@ class Stepping:
         if epochs is None and steps is None and until is None:
             epochs = 1
         self._take_over(finish=True)
+        self._tell_callbacks("_before_training")
         trainer = self._trainer
         last_step = math.inf if steps is None else trainer.iteration + steps
         last_epoch = math.inf if epochs is None else trainer.epoch + epochs
@@ -296,6 +300,8 @@ class Stepping:
                 if self._runner.sound < trainer.iteration:
                     with self._runner.session():
                         self._runner.check_unchecked()
+                if not self._runner.stopping:  # it ran out, and was not paused
+                    self._tell_callbacks("_after_fit")
         except KeyboardInterrupt:
             if not in_notebook():
                 raise
@@ -339,6 +345,12 @@ class Stepping:
             self.step()
         if finish:
             self._runner.finished = None
+
+    def _tell_callbacks(self, method: str) -> None:
+        """Call this method of each callback that has it."""
+        for handle in list(self._runner.callbacks):
+            if hasattr(type(handle._function), method):
+                getattr(handle._function, method)(self)
 
     def _catch_up(self) -> None:
         """Run the validation and the callbacks that the last step left to do."""

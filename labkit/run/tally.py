@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from labkit.data.trees import join_trees, leaves, map_tree
 from labkit.engine.step import Step
@@ -104,8 +104,8 @@ class Tally:
                 total, weight = map(float, counts[metric.name])
                 self._count(metric.name, total, weight)
                 row[metric.name] = metric.value(total, weight)
-            elif metric.name in values:
-                row[metric.name] = float(values[metric.name])
+            else:
+                row |= {c: float(values[c]) for c in metric.columns.values() if c in values}
         for name, value in values.items() if altered else ():  # what a stage of the user's added
             if name not in row:
                 row[name] = float(value)
@@ -125,7 +125,7 @@ class Tally:
                     if metric.name in self._stored:
                         _implant(own, self._stored.pop(metric.name), metric.device)
                     self._objects[metric.name] = metric.given, own
-                self._count(metric.name, 0, metric.feed(own, samples))
+                self._count(metric.name, *metric.feed(own, samples))
 
     def result(self) -> Row:
         """NaN stands for a figure with nothing to count."""
@@ -140,15 +140,19 @@ class Tally:
             row["loss"] = sum(parts) + means.get("penalty", 0) + means.get("loss", 0)
         if "penalty" in means:
             row["penalty"] = means["penalty"]
+        # Objects name their columns first, as they do in training, where the others do not run.
+        computed = {
+            metric.name: metric.compute(self._objects[metric.name][1], *self.means[metric.name])
+            for metric in self._metrics
+            if metric.has_state and metric.name in self._objects
+        }
         for metric in self._metrics:
             name = metric.name
             if name in self._samples:
                 joined = join_trees(self._samples[name]) if self._samples[name] else [()]
-                counted = len(joined[0]) > 0
-                row[name] = metric.number(metric.given.fn(*joined)) if counted else math.nan
-            elif name in self._objects and metric.has_state:
-                counted = bool(self.means[name][1])
-                row[name] = metric.compute(self._objects[name][1]) if counted else math.nan
+                row |= metric.row(metric.given.fn(*joined)) if len(joined[0]) else metric.blank()
+            elif name in computed:
+                row |= computed[name]
             elif name in means:
                 row[name] = metric.value(*self.means[name])
         known = {*row, *self._objects, *self._stored}
@@ -172,7 +176,12 @@ def _is_plain(value: Any) -> bool:
 
 def _inner(metric: Any) -> dict[str, Any]:
     parts = {**getattr(metric, "__dict__", {}), **getattr(metric, "_modules", {})}
-    return {key: p for key, p in parts.items() if hasattr(p, "compute") and hasattr(p, "reset")}
+    return {
+        key: part
+        for key, part in parts.items()
+        if isinstance(part, (nn.ModuleList, nn.ModuleDict))
+        or (hasattr(part, "compute") and hasattr(part, "reset"))
+    }
 
 
 def _extract(metric: Any) -> dict[str, Any]:
@@ -185,4 +194,5 @@ def _extract(metric: Any) -> dict[str, Any]:
 def _implant(metric: Any, state: dict[str, Any], device: torch.device) -> None:
     getattr(metric, "__dict__", {}).update(map_tree(lambda t: t.to(device), state["own"]))
     for key, part in _inner(metric).items():
-        _implant(part, state["inner"][key], device)
+        if key in state["inner"]:
+            _implant(part, state["inner"][key], device)

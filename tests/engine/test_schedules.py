@@ -97,3 +97,31 @@ def test_a_schedule_that_runs_below_zero_gets_a_warning():
 def test_bad_schedules_are_refused(build, facts):
     with refused(*facts):
         build()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda iteration, epoch: min(1, (iteration + 1) / 5),
+        lambda iteration, epoch: min(1, iteration / 5),
+        lambda iteration, epoch: min(1, (epoch + 1) / 3),
+        lambda iteration, epoch: min((iteration + 1) / 5, 5 / (iteration + 1)),
+    ],
+)
+@pytest.mark.parametrize("steps", [0, 2, 8])
+@pytest.mark.parametrize("given_by_set", [False, True])
+def test_setting_lr_sets_the_peak_of_a_plain_function(shape, steps, given_by_set, tmp_path):
+    def rate(iteration, epoch):
+        return 0.1 * shape(iteration, epoch)
+
+    lab = plain_lab(updater=lk.SGD(1.0 if given_by_set else rate))
+    lab.set(**{"lr": rate} if given_by_set else {})
+    assert fitted(lab, steps).lr == pytest.approx(0.1)
+    lab.set(lr=0)
+    lab.set(lr=0.04)
+    lab.set(lr=lab.lr / 2)
+    assert lab.lr == pytest.approx(0.02)
+    lab.save(tmp_path / "run")
+    lab.load(tmp_path / "run")
+    expected = [0.02 * shape(i, i // 3) for i in range(steps, 12)]
+    assert fitted(lab, 12 - steps).history.values("lr")[steps:].tolist() == pytest.approx(expected)

@@ -52,7 +52,7 @@ class Loss:
 
     name: str
     function: Callable[[Any, Any], Tensor]
-    kind: str = "any"  # or "classes", "binary", "signs", "values"
+    kind: str = "any"  # or "classes", "binary", "signs", "values"; for metrics also "elements"
     scores: str = "logits"  # or "probabilities", "log-probabilities"
     axis: int = -1  # of the classes
     ignored: int = -100  # the label that is masked

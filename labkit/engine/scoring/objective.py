@@ -133,7 +133,7 @@ class Objective:
         if isinstance(given, Term):
             given = {given.name if given.name not in ("loss", "lambda") else "term": given}
         self.given = given
-        losses = [loss for loss in _values(given) if loss is not None]
+        losses = self.given_losses = [loss for loss in _values(given) if loss is not None]
         if not losses:
             raise ValueError("There is no loss to train on. Give one, such as loss='mse'.")
         for loss in losses:
@@ -174,6 +174,10 @@ class Objective:
                 if name not in step.outputs and name not in self.names and name != BARE:
                     known = [*step.outputs, *self.terms]
                     raise unknown("output (for a mask or sample weight) called", name, known)
+        if step._rows == 1:
+            for name, target in step.targets.items():
+                if _lost_its_row(step.outputs.get(name), target):
+                    step.outputs[name] = step.outputs[name].unsqueeze(0)
 
     def kinds(self) -> dict[str, tuple[str, str]]:
         """The kind of each loss and the scores that it takes, by output name where one is given."""
@@ -277,6 +281,12 @@ def per_output(given: Any, names: list[str], setting: str, extra: Any = ()) -> d
 def is_by_output(class_weight: Any, names: Any) -> bool:
     """Whether the keys of `class_weight` are outputs, and not classes."""
     return isinstance(class_weight, Mapping) and all(key in names for key in class_weight)
+
+
+def _lost_its_row(output: Any, target: Any) -> bool:
+    """Whether the output for a lone row has no axis of length 1, as after `squeeze()`."""
+    tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
+    return tensors and target.shape[:1] == (1,) and 1 not in output.shape
 
 
 def _values(given: Any) -> list[Any]:

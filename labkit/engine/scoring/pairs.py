@@ -44,7 +44,7 @@ def make_pair(loss: Loss, name: str, output: Any, target: Any, mask: Tensor | No
 def is_binary(loss: Loss, output: Tensor) -> bool:
     if loss.kind == "classes":
         return False
-    return loss.kind in ("binary", "signs") or output.ndim < 2 or output.shape[-1] == 1
+    return loss.kind in ("binary", "signs", "elements") or output.ndim < 2 or output.shape[-1] == 1
 
 
 def as_mask(mask: Tensor, name: str) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from html import escape
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -24,7 +25,7 @@ from labkit.experiments.sweeps.trial import (
     over_seeds,
     varied,
 )
-from labkit.run.callbacks import sign_of
+from labkit.run.callbacks import directions, sign_for, sign_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,7 +53,7 @@ class Sweep:
 
     def __init__(self, trials: Sequence[Trial], by: str | None, mode: str | None) -> None:
         self._trials, self._by = trials, by
-        self._sign = sign_of("loss" if by is None else by, mode)
+        self._sign = sign_of(mode)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -212,9 +213,20 @@ class Sweep:
         columns = columns or list(dict.fromkeys(["loss", ranking.name]))
         return [plots.curves(self._trials, column, ranking) for column in columns]
 
+    def _find_direction(self) -> None:
+        """Take the direction from the first lab that has the metric, unless `mode` gave it."""
+        for trial in self._trials:
+            if self._by is None or self._sign is not None:
+                return
+            rises = {}
+            with suppress(Exception):  # a run that fails says so when it trains
+                rises = directions(trial.lab, self._by)
+            if self._by in rises:
+                self._sign = sign_for(self._by, rises[self._by])
+
     def _ranking(self) -> Ranking:
         validated = any("val_loss" in trial.epochs.arrays for trial in self._trials)
-        return Ranking(self._by or ("val_loss" if validated else "loss"), self._sign)
+        return Ranking(self._by or ("val_loss" if validated else "loss"), self._sign or 1)
 
     def _ranked(self) -> list[Trial]:
         name, sign = self._ranking()
