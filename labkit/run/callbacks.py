@@ -162,7 +162,9 @@ class EarlyStopping:
         with lab._changing():  # which notices weights that were changed by hand: those stay
             edit = _restored_at_end(lab)
         latest, self._latest = self._latest, None
-        if edit is not None:
+        # Joined labels do not repeat, so a last edit by hand may show only as a new entry.
+        by_hand = edit is not None and "by hand" in edit.label and latest and latest[0] is not edit
+        if edit is not None and not by_hand:
             try:
                 weights = latest[1] if latest and latest[0] is edit else lab._weights(lab.iteration)
             except (ValueError, RuntimeError) as error:  # replay cannot reach them
@@ -187,8 +189,8 @@ def _restored_at_end(lab: Run) -> Edit | None:
         for edit in reversed(timeline.edits):
             if edit.iteration != lab.iteration:
                 break
-            if edit._kind == "model":
-                return edit if edit.label.startswith(RESTORED_AT_END) else None
+            if edit._kind == "model":  # such edits in a row are one, with their labels joined
+                return edit if edit.label.split("; ")[-1].startswith(RESTORED_AT_END) else None
     return None
 
 

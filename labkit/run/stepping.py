@@ -280,7 +280,9 @@ class Stepping:
         if epochs is None and steps is None and until is None:
             epochs = 1
         self._take_over(finish=True)
-        self._tell_callbacks("_before_training")
+        trains = 0 not in (epochs, steps)
+        if trains:
+            self._tell_callbacks("_before_training")
         trainer = self._trainer
         last_step = math.inf if steps is None else trainer.iteration + steps
         last_epoch = math.inf if epochs is None else trainer.epoch + epochs
@@ -300,7 +302,7 @@ class Stepping:
                 if self._runner.sound < trainer.iteration:
                     with self._runner.session():
                         self._runner.check_unchecked()
-                if not self._runner.stopping:  # it ran out, and was not paused
+                if trains and not self._runner.stopping:  # it ran out, and was not paused
                     self._tell_callbacks("_after_fit")
         except KeyboardInterrupt:
             if not in_notebook():

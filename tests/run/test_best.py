@@ -111,6 +111,7 @@ def test_many_short_fits_train_as_one_long_one_and_can_be_rewound():
         (lambda lab, handle: lab.set(lr=0.5), 5),
         (lambda lab, handle: lab.every(lk.EarlyStopping(patience=8), epochs=1), 5),
         (lambda lab, handle: (lab.save("run"), lab.load("run")), 5),
+        (lambda lab, handle: lab.fit(steps=0, progress=False), 5),
         (lambda lab, handle: handle.remove(), 3),
         (lambda lab, handle: lab.model.w.data.fill_(20), 20),
     ],
