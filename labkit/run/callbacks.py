@@ -44,20 +44,25 @@ def directions(lab: Run, name: str) -> dict[str, bool | None]:
     return dict.fromkeys(columns) | known()
 
 
+def guess_sign(name: str) -> int:
+    """The sign that a usual name suggests. Any other name is refused."""
+    for sign, words in ((1, FALLING), (-1, RISING)):
+        if re.search(words, str(name).lower()):
+            return sign
+    raise ValueError(f"Say whether {name!r} should fall or rise: mode='min' or mode='max'.")
+
+
 def sign_for(name: str, rises: bool | None) -> int:
     """The sign for a metric's direction. Where it has none, ask for `mode=`."""
-    if rises is None:
-        question = f"Say whether {name!r} should fall or rise: mode='min' or mode='max'."
-        falls, rises = (bool(re.search(words, name.lower())) for words in (FALLING, RISING))
-        if not (falls or rises):
-            raise ValueError(question)
-        rises = not falls
-        warnings.warn(
-            f"{question} The metric declares no direction, so it is guessed from the name, which "
-            f"may be wrong: {'higher' if rises else 'lower'} is taken as better.",
-            stacklevel=2,
-        )
-    return -1 if rises else 1
+    if rises is not None:
+        return -1 if rises else 1
+    sign = guess_sign(name)
+    warnings.warn(
+        f"The metric {name!r} declares no direction, and its name, which may mislead, is taken to "
+        f"mean that it should {'fall' if sign > 0 else 'rise'}. Give mode='min' or mode='max'.",
+        stacklevel=2,
+    )
+    return sign
 
 
 class _Monitor:

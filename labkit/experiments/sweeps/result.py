@@ -25,7 +25,7 @@ from labkit.experiments.sweeps.trial import (
     over_seeds,
     varied,
 )
-from labkit.run.callbacks import directions, sign_for, sign_of
+from labkit.run.callbacks import directions, guess_sign, sign_for, sign_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -215,14 +215,16 @@ class Sweep:
 
     def _find_direction(self) -> None:
         """Take the direction from the first lab that has the metric, unless `mode` gave it."""
+        if self._by is None or self._sign is not None:
+            return
         for trial in self._trials:
-            if self._by is None or self._sign is not None:
-                return
             rises = {}
             with suppress(Exception):  # a run that fails says so when it trains
                 rises = directions(trial.lab, self._by)
             if self._by in rises:
                 self._sign = sign_for(self._by, rises[self._by])
+                return
+        self._sign = guess_sign(self._by)  # no lab has it, which `best` reports
 
     def _ranking(self) -> Ranking:
         validated = any("val_loss" in trial.epochs.arrays for trial in self._trials)
