@@ -332,7 +332,7 @@ def numbers_in(value: Any, name: str) -> dict[str | None, float]:
 
 
 def _flatten(values: Mapping[Any, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, part in values.items():
         if isinstance(part, Mapping):
             flat |= {f"{key}_{inner}": value for inner, value in _flatten(part).items()}
