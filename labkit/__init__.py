@@ -4,25 +4,25 @@ import importlib as _importlib
 import typing as _typing
 
 from labkit import datasets, schedules
+from labkit.analysis.callbacks import Checkpoint, EarlyStopping
+from labkit.apps.playground import playground, race
 from labkit.data.data import Data
 from labkit.data.tables import read_table
 from labkit.engine.activations import keep
+from labkit.engine.averaging import Average
+from labkit.engine.clipping import Clip, Normalize
+from labkit.engine.losses import Term
+from labkit.engine.metrics import ModelMetric, WholeSetMetric
 from labkit.engine.model import Model
-from labkit.engine.scoring.losses import Term
-from labkit.engine.scoring.measures import ModelMetric, WholeSetMetric
-from labkit.engine.scoring.sequences import SequenceLoss, sequence_loss
+from labkit.engine.regularizers import L1, L2, WeightDecay
+from labkit.engine.sequences import SequenceLoss, sequence_loss
 from labkit.engine.step import Step
-from labkit.engine.updating.averaging import Average
-from labkit.engine.updating.clipping import Clip, Normalize
-from labkit.engine.updating.regularizers import L1, L2, WeightDecay
-from labkit.engine.updating.torch_optimizer import TorchOptimizer
-from labkit.engine.updating.updater import Updater
-from labkit.engine.updating.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
+from labkit.engine.updater import Updater
+from labkit.engine.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
+from labkit.journal.replay import ReplayError
 from labkit.lab import Lab
-from labkit.playground import playground, race
-from labkit.run.callbacks import Checkpoint, EarlyStopping
-from labkit.run.guards import NonFiniteError
-from labkit.run.replay import ReplayError
+from labkit.runtime.finite import NonFiniteError
+from labkit.runtime.torch_optimizer import TorchOptimizer
 
 __version__ = "0.1.0"
 
@@ -34,7 +34,7 @@ _LAZY = {
     "probes": "labkit.probes",
     "compare": "labkit.panels:compare",
     "sweep": "labkit.sweeping:sweep",
-    "TensorBoard": "labkit.run.tensorboard:TensorBoard",
+    "TensorBoard": "labkit.journal.tensorboard:TensorBoard",
 }
 
 __all__ = [

@@ -10,18 +10,18 @@ from typing import Any
 from torch import nn
 
 from labkit.data.data import as_data, whole_number
-from labkit.engine.settings import Settings
-from labkit.engine.updating.averaging import Average
-from labkit.engine.updating.updaters import Adam
-from labkit.experiments.launch import local_team
-from labkit.experiments.team import launched_team, launched_together
-from labkit.experiments.workers import TeamRunner, TeamTrainer
-from labkit.run import player
-from labkit.run.devices import choose_device
-from labkit.run.inspection import InspectedStep
-from labkit.run.progress import in_notebook
-from labkit.run.run import Run
-from labkit.run.runner import nothing_to_train
+from labkit.engine.averaging import Average
+from labkit.engine.updaters import Adam
+from labkit.journal import player
+from labkit.journal.progress import in_notebook
+from labkit.journal.run import nothing_to_train
+from labkit.journal.view import Run
+from labkit.journal.workers import TeamRunner, TeamTrainer
+from labkit.launch import local_team
+from labkit.runtime.devices import choose_device
+from labkit.runtime.inspection import InspectedStep
+from labkit.runtime.settings import Settings
+from labkit.runtime.team import launched_team, launched_together
 
 _ADAM = Adam()
 
@@ -166,7 +166,7 @@ class Lab(Run):
         >>> dashboard = lab.show(panels=["loss"], controls=["lr"])
         >>> dashboard.close()
         """
-        from labkit.widgets.dashboard import Dashboard
+        from labkit.ui.widgets.dashboard import Dashboard
 
         return Dashboard(self, panels, controls)
 
@@ -214,7 +214,7 @@ class Lab(Run):
 
         >>> lab.export("train.py")
         """
-        from labkit.experiments.export import export
+        from labkit.analysis.export.export import export
 
         export(self, path)
 
@@ -232,6 +232,6 @@ class Lab(Run):
     def _progress(self, total: int | None) -> AbstractContextManager[Any]:
         if not in_notebook():
             return super()._progress(total)
-        from labkit.widgets.live import live_fit
+        from labkit.ui.widgets.live import live_fit
 
         return live_fit(self)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
+from labkit.analysis.sweeps.grid import list_runs
+from labkit.analysis.sweeps.result import Sweep
+from labkit.analysis.sweeps.search import Tell, build_all, check_arguments, train_all
+from labkit.analysis.sweeps.trial import as_trials
 from labkit.data.data import whole_number
-from labkit.experiments.sweeps.grid import list_runs
-from labkit.experiments.sweeps.result import Sweep
-from labkit.experiments.sweeps.search import Tell, build_all, check_arguments, train_all
-from labkit.experiments.sweeps.trial import as_trials
-from labkit.run.progress import in_notebook
+from labkit.journal.progress import in_notebook
 
 __all__ = ["sweep"]
 
@@ -79,7 +79,7 @@ def sweep(
 def _display(result: Sweep) -> AbstractContextManager[Tell]:
     if not in_notebook():
         return _progress_bar(result)
-    from labkit.widgets.sweep import live_sweep
+    from labkit.ui.widgets.sweep import live_sweep
 
     return live_sweep(result)
 

@@ -13,7 +13,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from jupyterlab.labapp import LabApp
 
-from labkit import cli
+from labkit.apps import cli
 from tests.browser.jupyter import is_listening, wait_for
 
 
@@ -112,7 +112,14 @@ def test_it_answers_without_starting_jupyter(launches, capsys, words, code, text
 def test_the_real_server_is_on_loopback_behind_its_token(tmp_path):
     runtime, log = tmp_path / "runtime", tmp_path / "log"
     folders = {"JUPYTER_RUNTIME_DIR": str(runtime), "JUPYTER_CONFIG_DIR": str(tmp_path / "config")}
-    command = [sys.executable, "-m", "labkit.cli", tmp_path / "course", "--no-browser", "--port=0"]
+    command = [
+        sys.executable,
+        "-m",
+        "labkit.apps.cli",
+        tmp_path / "course",
+        "--no-browser",
+        "--port=0",
+    ]
     with log.open("w") as output:
         server = subprocess.Popen(command, env=os.environ | folders, stdout=output, stderr=output)
     try:

@@ -79,7 +79,7 @@ def test_import_loads_no_display_or_table_library():
         "print(*set(sys.modules) - before)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True)
-    assert "labkit.run" in loaded.split()
+    assert "labkit.runtime" in loaded.split()
     assert not set(HEAVY) & set(loaded.split())
 
 

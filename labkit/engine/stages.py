@@ -45,7 +45,7 @@ def weight(step: Step) -> None:
     step.weights, step.output_losses = {}, {}
     for head in engine.objective.heads(step):
         step.weights[head.name], step.output_losses[head.name] = head.weigh(step)
-    step.penalty = engine.regularization.penalty(step)
+    step.penalty = engine.regularization.penalty(step, engine.trained(step)[0])
     step.loss = engine.objective.total(step)
 
 
@@ -83,7 +83,7 @@ def update(step: Step) -> None:
 def decay(step: Step) -> None:
     """Add weight decay to the update, where the updater cannot rescale it."""
     updates = step._engine.flat(step, "updates")
-    step.decayed = step._engine.regularization.decay(updates, step)
+    step.decayed = step._engine.regularization.decay(updates, step, step._engine.options)
 
 
 def apply(step: Step) -> None:

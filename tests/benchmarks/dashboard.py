@@ -21,7 +21,7 @@ import time
 import torch
 from torch import nn
 import labkit as lk
-from labkit.run.runner import Runner
+from labkit.journal.run import Runner
 
 def build(**settings):
     torch.manual_seed(0)

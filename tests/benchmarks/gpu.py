@@ -1,6 +1,6 @@
 """The step benchmark on the accelerator, beside the same hand-written loops."""
 
-from labkit.run.devices import choose_device
+from labkit.runtime.devices import choose_device
 from tests.benchmarks import step
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from tests.charts.gallery import MARKUP, MATH, gallery
 
 SHOW = """
 from labkit.charts import *
-from labkit.widgets.canvas import Canvas
+from labkit.ui.widgets.canvas import Canvas
 from tests.charts.gallery import gallery
 events = []
 canvas = Canvas({charts}, on_click=events.append, on_drag=events.append)

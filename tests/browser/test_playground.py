@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from labkit.playground.diagram import HEIGHT, WIDTH
+from labkit.apps.playground.diagram import HEIGHT, WIDTH
 from tests.browser.jupyter import inked, wait_for
 
 MARKUP = "<img src=x onerror=console.error(1)>"

@@ -3,11 +3,11 @@
 import pytest
 
 from labkit import checks
-from labkit.checks._layers import BACKWARDS, NORMALIZATIONS
-from labkit.checks._losses import LOSSES
-from labkit.checks._metrics import METRICS
-from labkit.checks._stages import AVERAGE, CLIPS, REGULARIZERS
-from labkit.checks._updaters import UPDATERS
+from labkit.analysis.checks._layers import BACKWARDS, NORMALIZATIONS
+from labkit.analysis.checks._losses import LOSSES
+from labkit.analysis.checks._metrics import METRICS
+from labkit.analysis.checks._stages import AVERAGE, CLIPS, REGULARIZERS
+from labkit.analysis.checks._updaters import UPDATERS
 
 TABLES = {
     checks.backward: BACKWARDS,

@@ -44,7 +44,7 @@ def test_a_device_trains_travels_and_saves_as_the_cpu_does(device, micro_batch, 
 
 @pytest.mark.parametrize("present", [("cuda", "mps"), ("mps",), ()])
 def test_auto_takes_cuda_then_mps_then_the_cpu(monkeypatch, present):
-    from labkit.run.devices import choose_device
+    from labkit.runtime.devices import choose_device
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: "cuda" in present)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: "mps" in present)

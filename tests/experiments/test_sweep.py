@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import labkit as lk
+from labkit.analysis.sweeps import plots
+from labkit.analysis.sweeps.grid import list_runs
 from labkit.charts import Band, Image, Line, Points, Text
-from labkit.experiments.sweeps import plots
-from labkit.experiments.sweeps.grid import list_runs
 
 X = torch.randn(40, 2, generator=torch.Generator().manual_seed(0))
 DATA = lk.Data(X, X.sum(1), batch_size=16, validation=0.2)
@@ -218,7 +218,7 @@ def test_runs_that_raise_are_marked_and_the_others_go_on():
 
 @pytest.mark.parametrize("notebook", [False, True])
 def test_an_interrupt_keeps_the_runs_that_are_done(notebook, monkeypatch):
-    monkeypatch.setattr("labkit.run.stepping.in_notebook", lambda: notebook)
+    monkeypatch.setattr("labkit.journal.stepping.in_notebook", lambda: notebook)
 
     def stopped(seed):
         lab = build(seed=seed)

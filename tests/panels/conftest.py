@@ -1,6 +1,6 @@
 import pytest
 
-from labkit.panels import average, steps, verdicts
+from labkit.ui.panels import average, steps, verdicts
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,9 @@ from torch import nn
 
 import labkit as lk
 from labkit.charts import Line, Rule
-from labkit.panels import PANELS, by_layer, steps
-from labkit.panels.comparison import overlay
+from labkit.panels import PANELS
+from labkit.ui.panels import by_layer, steps
+from labkit.ui.panels.comparison import overlay
 from tests.panels import labs
 from tests.panels.labs import chart_of, marks_of, trained
 

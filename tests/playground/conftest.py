@@ -1,6 +1,6 @@
 import pytest
 
-from labkit.widgets.board import Board
+from labkit.ui.widgets.board import Board
 from tests.helpers import open_widgets
 
 

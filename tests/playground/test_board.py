@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import labkit as lk
-from labkit.widgets.canvas import Pointer
+from labkit.ui.widgets.canvas import Pointer
 
 
 def click(board, name):

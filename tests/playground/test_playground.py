@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import labkit as lk
-from labkit.playground.choices import FEATURES, PRESETS
+from labkit.apps.playground.choices import FEATURES, PRESETS
 
 X, Y = torch.randn(20, 2, generator=torch.Generator().manual_seed(0)), torch.arange(20) % 2
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import labkit as lk
-from labkit.playground.surfaces import SURFACES
-from labkit.widgets.canvas import Pointer
+from labkit.apps.playground.surfaces import SURFACES
+from labkit.ui.widgets.canvas import Pointer
 
 FORMULAS = {
     "ravine": lambda x, y: 0.5 * x * x + 12.5 * y * y,

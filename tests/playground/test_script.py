@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import labkit as lk
-from labkit.playground.choices import ACTIVATIONS, FEATURES, PRESETS, SHAPES
+from labkit.apps.playground.choices import ACTIVATIONS, FEATURES, PRESETS, SHAPES
 
 AWKWARD = ['"]; raise SystemExit  #', "a\nraise SystemExit\\", "<img src=x onerror=y>", r"$\bad$"]
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import labkit as lk
-from labkit.probes.hessian import top_eigenvalue
+from labkit.analysis.probes.hessian import top_eigenvalue
 
 
 def tiny(middle=None, rows=12, data=None, **options):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import labkit as lk
-from labkit.probes.layers import layer_norms, layers_of, norm
+from labkit.analysis.probes.layers import layer_norms, layers_of, norm
 
 
 def layers(model, x):

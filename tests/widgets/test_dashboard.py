@@ -7,9 +7,9 @@ import matplotlib.pyplot as plt
 import pytest
 
 import labkit as lk
-from labkit.widgets.board import walk
-from labkit.widgets.pacing import Job
-from labkit.widgets.transport import Notices, Timeline
+from labkit.ui.widgets.board import walk
+from labkit.ui.widgets.pacing import Job
+from labkit.ui.widgets.transport import Notices, Timeline
 from tests.helpers import STAGES, assert_same_run, fitted, noisy_lab, open_widgets, plain_lab
 
 WIDGETS = open_widgets()
@@ -91,7 +91,7 @@ def test_a_panel_out_of_sight_is_not_drawn_until_it_is_back():
 def test_frames_go_by_the_clock_and_the_last_matches_the_run(monkeypatch):
     lab, drawn = plain_lab(), []
     # On this clock the lab makes 2,000 steps a second.
-    monkeypatch.setattr("labkit.widgets.pacing.perf_counter", lambda: lab.iteration / 2000)
+    monkeypatch.setattr("labkit.ui.widgets.pacing.perf_counter", lambda: lab.iteration / 2000)
 
     async def main():
         lab.show(panels=[lambda lab: drawn.append(lab.iteration) or count_steps(lab)])

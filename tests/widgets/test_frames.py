@@ -4,7 +4,7 @@ import struct
 import numpy as np
 
 from labkit.charts import Chart, Image, Line, Rule
-from labkit.widgets.frames import encode
+from labkit.ui.widgets.frames import encode
 from tests.charts.gallery import gallery
 
 

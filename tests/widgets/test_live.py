@@ -4,7 +4,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from labkit.widgets.notebook import WIDGET_VIEW
+from labkit.ui.widgets.notebook import WIDGET_VIEW
 from tests.browser.jupyter import ROOT
 
 CELLS = {

@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from labkit.widgets import pacing
-from labkit.widgets.commands import Commands
-from labkit.widgets.pacing import SHARE, Job, fair_share
+from labkit.ui.widgets import pacing
+from labkit.ui.widgets.commands import Commands
+from labkit.ui.widgets.pacing import SHARE, Job, fair_share
 
 
 @pytest.mark.parametrize("costs", [[0.001] * 3, [0.001, 0.001, 0.05], [0.001, 0.02, 0.3]])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import labkit as lk
-from labkit.widgets.board import walk
+from labkit.ui.widgets.board import walk
 from tests.helpers import assert_same_run, echo_lab, fitted, noisy_lab, plain_lab, weights_lab
 
 

@@ -1,0 +1,1 @@
+"""What is learned from runs: probes, diagnosis, sweeps, export and checks."""

@@ -1,0 +1,1 @@
+"""A lab's training as a script that needs only torch."""

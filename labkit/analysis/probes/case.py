@@ -1,0 +1,295 @@
+"""The measurements that the checks share: readings of one state, and short trials from it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from labkit.analysis.probes.findings import number, spans_decades
+from labkit.analysis.probes.guessing import constant_loss
+from labkit.analysis.probes.layers import norm
+from labkit.analysis.probes.sandbox import (
+    Sandbox,
+    data_loss,
+    gradients_of,
+    heads_of,
+    last_edit,
+    rows_of,
+    weighted_losses,
+)
+from labkit.analysis.probes.units import Listener
+from labkit.charts import Chart, Line, Rule
+from labkit.data.batches import Batch
+from labkit.data.trees import leaves
+from labkit.engine.step import Step
+from labkit.runtime.state import State
+
+ROWS = 512  # that a reading looks at
+TRIAL_STEPS = 60
+DOING_WELL = 0.5  # of the constant guess's loss, taken away
+
+
+def mean_loss(
+    box: Sandbox, batches: Sequence[Batch], name: str | None = None, training: bool = True
+) -> float:
+    """The loss without the penalty, or that of one output, as a mean over the rows."""
+    total = 0.0
+    with torch.no_grad():
+        for batch in batches:
+            step = box.forward(batch, training=training)
+            loss = data_loss(step) if name is None else step.output_losses[name]
+            total += loss.item() * rows_of(batch)
+    return total / sum(map(rows_of, batches))
+
+
+def sample_of(box: Sandbox, data: Any = None) -> list[Batch]:
+    """Batches no larger than the run's own, so that what fits in training fits here."""
+    size = box.lab.settings["batch_size"]
+    size = min(size, box.lab.settings["micro_batch"] or size) if size else None
+    rows = size or rows_of(box.batches(1, data=data)[0])
+    return box.batches(min(128, math.ceil(ROWS / rows)), size=size, data=data)
+
+
+class Reading:
+    """The model in one state, on a sample of the training data."""
+
+    def __init__(self, case: Case, state: State) -> None:
+        self.case, self.state, box = case, state, case.box
+        self.iteration: int = state["iteration"]
+        box.restore(state)
+        self.weights = {n: state["parameters"][n] for n in box.parameters}
+        self.listener = Listener(box.model)
+        self.steps: list[Step] = []
+        self.gradients: dict[str, float] = {}  # the largest norm of each that the loss reaches
+        for batch in case.sample:
+            with self.listener.listening():
+                step = box.forward(batch)
+            self.listener.close(step.outputs)
+            for name, gradient in gradients_of(step).items():
+                self.gradients[name] = max(norm(gradient), self.gradients.get(name, 0))
+            self.steps.append(step)
+        self.heads = heads_of(self.steps[0])
+        self.losses = {
+            h.name: self._mean(lambda s, h=h: s.output_losses[h.name]) for h in self.heads
+        }
+        self.loss = self._mean(data_loss)
+
+    @cached_property
+    def gains(self) -> dict[str, float]:
+        """How far the outputs move with each weight matrix, in the order the layers ran.
+
+        It is the size of the gradient that comes back for an output gradient of size 1, and so
+        depends neither on the loss nor on how well the model fits.
+        """
+        box = self.case.box
+        box.restore(self.state)
+        step = box.forward(self.case.sample[0], stop="forward")
+        outputs = [o for o in leaves(step.outputs) if o.requires_grad and o.is_floating_point()]
+        if not outputs:
+            return {}
+        upstream = [torch.randn_like(output) for output in outputs]
+        pulled = sum((o.nan_to_num(0, 0, 0) * u).sum() for o, u in zip(outputs, upstream))
+        gradients = gradients_of(step, pulled / math.hypot(*map(norm, upstream)))  # type: ignore[arg-type]
+        places = {layer: place for place, layer in enumerate(self.listener.inputs)}
+        names = [name for name, gradient in gradients.items() if gradient.ndim > 1]
+        if heard := [name for name in names if name.rpartition(".")[0] in places]:
+            names = sorted(heard, key=lambda name: places[name.rpartition(".")[0]])
+        return {name: norm(gradients[name]) for name in names}
+
+    @cached_property
+    def head_gradients(self) -> dict[str, float]:
+        """The norm of each weighted loss's gradient, on the parameters that several reach."""
+        box, batches = self.case.box, self.case.sample[:3]
+        box.restore(self.state)
+        squares: dict[str, dict[str, float]] = {head.name: {} for head in self.heads}
+        for batch, (head, own) in itertools.product(batches, squares.items()):
+            step = box.forward(batch)
+            for name, gradient in gradients_of(step, weighted_losses(step)[head]).items():
+                if size := norm(gradient):
+                    own[name] = math.hypot(size / len(batches) ** 0.5, own.get(name, 0))
+        shared = {n for n in self.weights if sum(n in own for own in squares.values()) > 1}
+        found = {h: math.hypot(*(own[n] for n in shared & set(own))) for h, own in squares.items()}
+        return {head: size for head, size in found.items() if size}
+
+    def skill(self, name: str | None = None) -> float:
+        """The share of the constant guess's loss that is gone: of one output, or of the worst."""
+        constants = self.case.constants
+        names = [each for each in constants if name in (None, each)]
+        skills = [1 - self.losses[each] / constants[each] for each in names]
+        return float(np.min(np.nan_to_num(skills, nan=-math.inf))) if skills else math.nan
+
+    def _mean(self, take: Any) -> float:
+        rows = [step._rows for step in self.steps]
+        return float(np.average([take(step).item() for step in self.steps], weights=rows))
+
+
+@dataclass
+class Trial:
+    """A few steps from one state. After a non-finite value, its losses are infinite."""
+
+    iterations: list[int] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    peak: float = -math.inf  # of the steps' own losses
+    rate: float = 0.0  # the largest
+    ratios: dict[str, float] = field(default_factory=dict)  # of each last update to its weight
+    weights: dict[str, Tensor] = field(default_factory=dict)  # at the end
+    dead: dict[Any, float] = field(default_factory=dict)  # as `Listener.dead`, at the end
+
+    @property
+    def final(self) -> float:
+        """The middle of the last three losses, so that one lucky step does not decide."""
+        return float(np.median(self.losses[-3:])) if math.isfinite(self.losses[-1]) else math.inf
+
+    @property
+    def outcome(self) -> str:
+        return (
+            f"a loss of {number(self.final)}" if abs(self.final) < 1e6 else "a loss out of bounds"
+        )
+
+    def line(self, label: str) -> Line:
+        return Line(self.iterations, self.losses, label=label, dots=True)
+
+
+class Case:
+    """One lab under examination. Each measurement is taken when a check first asks for it."""
+
+    def __init__(self, box: Sandbox, experiments: bool) -> None:
+        self.box, self.lab, self.experiments = box, box.lab, experiments
+        self.iteration = box.lab.iteration
+        self.recorded = np.array(box.lab.history.values("loss"))
+        self.rates = np.array(box.lab.history.values("lr"))
+        epochs = box.lab.history.epoch_names
+        self.epochs = {name: np.array(box.lab.history.epoch_values(name)) for name in epochs}
+        self.settings = dict(box.lab.settings)
+        self.lr = box.lab.lr
+        self.sample = sample_of(box)
+        self._readings: dict[int, Reading | None] = {}
+        self._trials: dict[Any, Trial] = {}
+        # Since the first, the model has been the lab's; since the second, the settings too.
+        self._edits = last_edit(box.lab, "model"), last_edit(box.lab, "model", "settings")
+
+    @cached_property
+    def now(self) -> Reading:
+        return Reading(self, self.box.present)
+
+    @property
+    def start(self) -> Reading | None:
+        """The model before the lab trained it, if that can be reached."""
+        return self._reading(self._edits[0])
+
+    @property
+    def origin(self) -> Reading:
+        """The state from which the present settings have trained; failing that, the present."""
+        return self._reading(self._edits[1]) or self.now
+
+    @cached_property
+    def constants(self) -> dict[str, float]:
+        """The loss of the best constant guess, for each output that has one and that counts."""
+        steps, shares = self.now.steps, self.now.steps[0]._shares
+        heads = [head for head in self.now.heads if shares[head.name].loss_weight > 0]
+        found = {head.name: constant_loss(head, steps) for head in heads}
+        return {name: loss for name, loss in found.items() if math.isfinite(loss)}
+
+    @cached_property
+    def constant(self) -> float:
+        shares = self.now.steps[0]._shares
+        losses = [loss * shares[name].loss_weight for name, loss in self.constants.items()]
+        return sum(losses) if losses else math.nan
+
+    @cached_property
+    def scale(self) -> float:
+        """The size of a change in the loss that would be a whole run's work."""
+        first = abs((self.start or self.now).loss)
+        if len(self.constants) < len(self.now.heads):
+            return float(np.fmax(self.constant, first))
+        return self.constant
+
+    @cached_property
+    def doing_well(self) -> bool:
+        if self.constants:
+            return self.now.skill() > DOING_WELL
+        first = self.start.loss if self.start else np.append(self.recorded, math.nan)[0]
+        return first - self.now.loss > DOING_WELL * abs(first)
+
+    @cached_property
+    def pool(self) -> list[Batch]:
+        """The batches that trials train on."""
+        return self.box.batches(TRIAL_STEPS)
+
+    @property
+    def in_phases(self) -> bool:
+        """In a game of two players, such as a GAN, a loss that does not fall means nothing."""
+        return callable(self.settings["train_only"]) and not self.constants
+
+    def runs(self) -> bool:
+        """Whether the model takes the data at all."""
+        try:
+            return bool(self.now)
+        except Exception:
+            return False
+
+    def trial(self, reading: Reading, factor: float = 1, **changes: Any) -> Trial:
+        """Train a little from there, with the rate times `factor` and these settings."""
+        key = (reading.iteration, factor, *changes)
+        if key not in self._trials:
+            self.box.restore(reading.state, **changes)
+            self._trials[key] = self._try(reading.iteration, factor)
+        return self._trials[key]
+
+    def chart(self, title: str, *marks: Any) -> Chart:
+        """Losses over steps, against the constant guess."""
+        guess = [Rule(y=self.constant, label="constant guess")] if self.constants else []
+        log_y = spans_decades(*(mark.y for mark in marks if isinstance(mark, Line)))
+        return Chart(title, *marks, guess, x="step", y="loss", log_y=log_y)
+
+    def _reading(self, iteration: int) -> Reading | None:
+        if iteration == self.iteration:
+            return self.now
+        if iteration not in self._readings:
+            self.box.restore(self.box.present)
+            state = self.box.state_at(iteration)
+            self._readings[iteration] = None if state is None else Reading(self, state)
+        return self._readings[iteration]
+
+    def _try(self, iteration: int, factor: float) -> Trial:
+        box, trial, sample = self.box, Trial(), self.sample[: math.ceil(len(self.sample) / 2)]
+        for done, batch in zip(range(TRIAL_STEPS + 1), itertools.cycle(self.pool)):
+            try:
+                if done in (0, 20, TRIAL_STEPS - 20, TRIAL_STEPS - 10, TRIAL_STEPS):
+                    trial.losses.append(mean_loss(box, sample))
+                    trial.iterations.append(iteration + done)
+                step = box.train(batch, lambda scheduled: scheduled * factor)
+            except (RuntimeError, ValueError):  # some losses refuse a NaN
+                if not done:
+                    raise
+                step = None
+            if step is None:
+                trial.iterations.append(iteration + done + 1)
+                trial.losses.append(math.inf)
+                trial.peak = math.inf
+                return trial
+            trial.peak = max(trial.peak, data_loss(step).item())
+            trial.rate = max(trial.rate, step.lr or 0)
+        assert step is not None
+        listener = Listener(box.model)
+        for batch in sample:
+            with listener.listening(), torch.no_grad():
+                box.forward(batch, stop="forward")
+        trial.dead = listener.dead
+        trial.weights = {name: p.detach().clone() for name, p in box.parameters.items()}
+        sizes = {name: norm(step.parameters[name]) for name in matrices(step.updates)}
+        trial.ratios = {n: norm(step.updates[n]) / size for n, size in sizes.items() if size}
+        return trial
+
+
+def matrices(tensors: dict[str, Tensor]) -> list[str]:
+    """The names of the weights. Biases count only in a model that has nothing else."""
+    return [name for name, tensor in tensors.items() if tensor.ndim > 1] or list(tensors)

@@ -1,0 +1,133 @@
+"""One part of the objective that drowns out the rest: a penalty, or one output's loss."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from labkit.analysis.probes.case import TRIAL_STEPS, Case, Reading, matrices, mean_loss, sample_of
+from labkit.analysis.probes.findings import Finding, Measure, number
+from labkit.analysis.probes.layers import norm
+from labkit.analysis.probes.sandbox import Sandbox
+from labkit.analysis.probes.vectors import flat_gradient
+from labkit.charts import Bars, Chart
+from labkit.engine.losses import Term
+from labkit.engine.regularizers import Regularizer, WeightDecay
+from labkit.engine.schedules import base_of
+
+
+def penalty_dominates(case: Case) -> Iterator[Finding]:
+    """The evidence is its pull against the data's, or that the same steps go better without it."""
+    parts = case.settings["regularization"]
+    if not parts or case.doing_well or case.in_phases:
+        return
+    origin = case.origin
+    case.box.restore(origin.state)
+    pull = flat_gradient(case.box.penalty(), case.box.parameters).norm().item()
+    data = math.hypot(*origin.gradients.values())
+    evidence = {"penalty_gradient": pull, "data_gradient": data}
+    if pull > 3 * data > 0:
+        message = (
+            f"The penalty pulls on the weights {number(pull / data)} times as hard as the data."
+        )
+        chart = Chart("Gradients", Bars(["data", "penalty"], [data, pull]), y="norm")
+    elif reading := next((r for r in (origin, case.now) if _is_held_back(case, r)), None):
+        own, free = case.trial(reading), case.trial(reading, regularization=())
+        message = (
+            f"The regularization shrinks the weights faster than the data shapes them. With it, "
+            f"{TRIAL_STEPS} steps from step {reading.iteration} end with {own.outcome} before any "
+            f"penalty; without it, with {free.outcome}."
+        )
+        chart = case.chart("Trials", own.line("as it is"), free.line("without regularization"))
+        evidence |= {"with": own.final, "without": free.final}
+    else:
+        return
+    advice = "Make the coefficient smaller. If the weights have shrunk away, rewind first."
+    mend = {"regularization": [_weaker(part) for part in parts]}
+    yield Finding(
+        "penalty-dominates", "the regularization", message, advice, evidence, chart, mend=mend
+    )
+
+
+def _is_held_back(case: Case, reading: Reading) -> bool:
+    if not case.experiments:
+        return False
+    own, free = case.trial(reading), case.trial(reading, regularization=())
+    if not free.weights:
+        return False
+    long = case.iteration - reading.iteration > TRIAL_STEPS
+    reached = min(own.final, case.now.loss) if long else own.final
+    level = min(own.losses[0], case.scale) if case.constants else own.losses[0]
+    sizes = [_growth(reading, weights) for weights in (own.weights, free.weights)]
+    outrun = reached - free.final > case.scale / 10 and level - reached < (level - free.final) / 2
+    left = _growth(reading, case.now.weights) if long else sizes[0]
+    crushed = left < 0.25 and sizes[0] < 0.7 * sizes[1] and not level - reached > case.scale / 20
+    return crushed or (outrun and not 0.9 * sizes[1] < sizes[0] < 10)
+
+
+def _growth(before: Reading, weights: dict[str, Tensor]) -> float:
+    """The factor by which the middle weight matrix has grown."""
+    sizes = {name: norm(before.weights[name]) for name in matrices(before.weights)}
+    factors = [norm(weights[n]) / size for n, size in sizes.items() if size and n in weights]
+    return float(np.median(factors or [math.inf]))
+
+
+def _weaker(part: Regularizer) -> Regularizer:
+    """With a usual coefficient, and at most a hundredth of its own."""
+    usual = 1e-2 if isinstance(part, WeightDecay) and part.apply_lr else 1e-4
+    coefficient = min(usual, float(f"{base_of(part.coefficient) / 100:.1g}"))
+    return dataclasses.replace(part, coefficient=coefficient)
+
+
+def output_dominates(case: Case) -> Iterator[Finding]:
+    """A small term is meant to be small, and an output that is learned has no gradient left."""
+    now = case.now
+    if len(now.heads) < 2 or callable(case.settings["train_only"]):
+        return
+    reading = (
+        now if math.isfinite(now.loss) and not now.loss > 10 * case.origin.loss else case.origin
+    )
+    sizes, earlier = reading.head_gradients, case.origin.head_gradients
+    outputs = [h.name for h in now.heads if not isinstance(h.loss, Term) and h.name in sizes]
+    if not outputs:
+        return
+    strong, weak = max(sizes, key=sizes.__getitem__), min(outputs, key=sizes.__getitem__)
+    ratio, before = (
+        sizes[strong] / sizes[weak],
+        earlier.get(strong, 0) / earlier.get(weak, math.inf),
+    )
+    learned = reading.skill(weak) > 0.5
+    if not (min(ratio, before) > (300 if learned else 30) or (before > 100 and not learned)):
+        return
+    ratio = max(ratio, before) if ratio < 30 else ratio
+    shares = now.steps[0]._shares
+    weights = {name: share.loss_weight for name, share in shares.items()}
+    # The two meet at the loss weight of 1, so that the gradient keeps a usual size.
+    if weights[weak] < 0.1:
+        weights[weak] = float(f"{weights[weak] * before:.1g}")
+    else:
+        weights[strong] = float(f"{weights[strong] / before:.1g}")
+    message = (
+        f"The gradient of {strong!r} is {number(ratio)} times that of {weak!r} in the layers that "
+        f"they share, so those layers learn next to nothing for {weak!r}."
+    )
+    chart = Chart(
+        "Gradient of each loss", Bars(list(sizes), list(sizes.values())), y="norm", log_y=True
+    )
+    yield Finding(
+        "output-dominates",
+        f"output {strong!r}",
+        *(message, "Standardize the targets, or even out the loss weights."),
+        *({"ratio": ratio, "norms": sizes}, chart),
+        mend={"loss_weights": weights},
+        _measure=Measure(f"loss of {weak!r}", partial(_output_loss, name=weak)),
+    )
+
+
+def _output_loss(box: Sandbox, name: str) -> float:
+    return mean_loss(box, sample_of(box), name)

@@ -1,0 +1,107 @@
+"""The first NaN or infinity: one that the run has met, or one that it is about to meet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from labkit.analysis.probes.case import Case, mean_loss
+from labkit.analysis.probes.findings import Finding, quoted
+from labkit.charts import Bars, Chart, Line, Rule
+from labkit.data.trees import leaves
+from labkit.engine.clipping import Clip
+from labkit.runtime.finite import NonFiniteError
+
+LOOKAHEAD = 300  # steps, to find where a non-finite value that is known to come does so
+
+
+def non_finite(case: Case) -> Iterator[Finding]:
+    box, data = case.box, case.lab.data
+    error, rows = None, _bad_rows(data)
+    for step in np.flatnonzero(~np.isfinite(case.recorded))[:1].tolist():  # it went unchecked
+        box.restore(box.present)
+        if state := box.state_at(max(0, step - 1)):
+            error = box.first_failure(state, 2)
+    error = error or box.first_failure(box.present, 1)
+    if error is None and rows:
+        error = box.first_failure(box.present, LOOKAHEAD)
+        box.restore(box.present)
+        if error is None and box.failure_in(box.batches(1, data=data.take(rows[:2] * 2))[0]):  # type: ignore[union-attr]
+            yield _in_data(data, rows, "training")
+    elif error is None and case.experiments:
+        if not math.isfinite(case.now.loss + case.trial(case.now).peak):
+            error = box.first_failure(box.present, LOOKAHEAD)
+    if error is not None:
+        yield _failure(case, error, [int(data.rows[row]) for row in rows])  # type: ignore[union-attr, index]
+    elif data is not None and not rows and (rows := _bad_rows(data.validation)):
+        box.restore(box.present)
+        batch = box.batches(1, data=data.validation.take(rows[:2]))  # type: ignore[union-attr]
+        if not math.isfinite(mean_loss(box, batch, training=False)):
+            yield _in_data(data.validation, rows, "validation")
+
+
+def _bad_rows(data: Any) -> list[int]:
+    """Where the arrays hold a NaN or an infinity. It may be masked, so this is only a suspicion."""
+    tensors = [] if data is None else list(leaves((data.x, data.y)))
+    bad = [
+        ~t.isfinite().reshape(len(t), -1).all(1).cpu() for t in tensors if not t.sum().isfinite()
+    ]
+    return torch.stack(bad).any(0).nonzero().flatten().tolist() if bad else []
+
+
+def _in_data(data: Any, positions: list[int], part: str) -> Finding:
+    rows = data.rows[positions].tolist()
+    message = f"The {part} data holds NaN or an infinity, in row {quoted(rows, 8)}."
+    evidence = {"iteration": None, "stage": "feed", "name": "data", "rows": rows}
+    chart = Chart("Rows", Bars(["finite", "not finite"], [len(data) - len(rows), len(rows)]))
+    advice = "Fill or drop those values."
+    return Finding(
+        "non-finite", f"the {part} data", message, advice, evidence, chart, _rank="bad data"
+    )
+
+
+def _failure(case: Case, error: NonFiniteError, suspects: list[int]) -> Finding:
+    step = error.step
+    rows: list[int] = []
+    for tensor in leaves(
+        [vars(step).get(field) for field in ("inputs", "targets", "outputs", "losses")]
+    ):
+        if not rows and tensor.shape[:1] == (step._rows,):
+            bad = ~tensor.isfinite().reshape(len(tensor), -1).all(1).cpu()
+            rows = (torch.arange(len(bad)) if step.indices is None else step.indices)[bad].tolist()
+    message = str(error)
+    if error.iteration >= case.iteration:
+        message = message.replace(" met ", " meets ", 1)
+    in_data = error.stage == "feed"
+    if in_data and len(suspects) > len(rows):
+        message += f" In all, {len(suspects)} rows of the data hold such values."
+    advice = (
+        "Fill or drop those values."
+        if in_data
+        else (
+            "If the loss was growing, lower the rate or clip. If not, look there for a log, a "
+            "root or a division that can meet zero."
+        )
+    )
+    marks = Line(case.recorded), Rule(x=error.iteration, label="not finite")
+    grew = len(case.recorded) > 1 and not abs(case.recorded[-1]) < 10 * abs(case.recorded[0])
+    return Finding(
+        "non-finite",
+        f"{error.name!r}, at the stage {error.stage!r} of step {error.iteration}",
+        *(message, advice),
+        {
+            "iteration": error.iteration,
+            "stage": error.stage,
+            "name": error.name,
+            "rows": rows,
+            "step": step,
+        },
+        case.chart("Loss", *marks),
+        mend={"clip": Clip(norm=1.0)} if grew and not (in_data or case.settings["clip"]) else {},
+        _rank="bad data" if in_data else "",
+        _since=error.iteration,
+    )

@@ -1,0 +1,243 @@
+"""Faults in how the model is put together, which show before any training."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from labkit.analysis.probes.case import Case
+from labkit.analysis.probes.findings import Finding, number, quoted
+from labkit.analysis.probes.guessing import class_axis, loss_of_guess
+from labkit.analysis.probes.sandbox import gradients_of, loss_of_output, rows_of
+from labkit.charts import Bars, Chart, Image, histogram
+from labkit.data.batches import Batch, take_rows
+from labkit.data.trees import leaves, map_tree
+from labkit.engine.losses import Loss
+
+RESHAPES = (
+    *("View", "Squeeze", "Unsqueeze", "Reshape", "Permute", "Transpose", "Select", "Slice"),
+    *("Unsafe", "Clone", "ToCopy", "Alias"),
+)
+
+
+def double_softmax(case: Case) -> Iterator[Finding]:
+    reading = case.start or case.now
+    step = reading.steps[0]
+    for head in reading.heads:
+        loss, output = head.loss, step.outputs.get(head.name)
+        if not isinstance(loss, Loss) or not isinstance(output, Tensor):
+            continue
+        values, axis = output.detach().float(), class_axis(head, step)
+        if not ((values >= 0) & (values <= 1)).all() or loss.scores == "probabilities":
+            continue
+        node: Any = output.grad_fn
+        while type(node).__name__.startswith(RESHAPES):
+            node = node.next_functions[0][0]
+        last = {"Softmax": "softmax", "Sigmoid": "sigmoid"}.get(type(node).__name__[:7])
+        if axis is not None and (values.sum(axis) - 1).abs().max() < 1e-2:
+            last = last or "softmax"
+        takes_logits = loss.kind in ("classes", "binary")
+        if loss.kind == "any" and axis is not None:  # only a softmax inside ignores a shift
+            with torch.no_grad():
+                pair = [loss_of_output(step, head, output + shift).item() for shift in (0, 1)]
+            takes_logits = math.isclose(*pair, rel_tol=1e-4)
+        if last and takes_logits:
+            message = (
+                f"The model ends in a {last}, so it returns probabilities. But the loss "
+                f"{loss.name!r} takes {loss.scores}, and so can never fall far."
+            )
+            advice = f"Take the {last} out of the model." + " End it in log_softmax." * (
+                loss.scores != "logits"
+            )
+            evidence = {"least": values.min().item(), "largest": values.max().item()}
+            chart = Chart("Outputs, all from 0 to 1", histogram(values), x="value", y="outputs")
+            yield Finding(
+                "double-softmax", f"output {head.name!r}", message, advice, evidence, chart
+            )
+
+
+def initial_loss(case: Case) -> Iterator[Finding]:
+    """An untrained model should know nothing, and so do no worse than outputs of zero."""
+    reading = case.start or case.now
+    for head in reading.heads:
+        loss, step = head.loss, reading.steps[0]
+        if not isinstance(loss, Loss) or not isinstance(step.outputs[head.name], Tensor):
+            continue
+        first, constant = reading.losses[head.name], case.constants.get(head.name, math.nan)
+        if case.start is None:
+            plain = len(reading.heads) == 1 and not case.settings["regularization"]
+            first = case.recorded[0] if plain else math.nan
+        output, axis = step.outputs[head.name].detach(), class_axis(head, step)
+        blank = 0.5 if loss.scores == "probabilities" else 0.0
+        blank = blank if axis is None else -math.log(output.shape[axis])
+        expected = loss_of_guess(head, reading.steps, torch.tensor(blank))
+        advice = "Make the last layer's weights and bias smaller, so that the outputs start near 0."
+        if axis is not None or loss.kind == "binary":
+            unit = expected / (math.log(2) if axis is None else -blank)  # 1, unless losses add up
+            wrong = first > 2 * expected + unit
+        else:
+            wrong = first > 10 * np.fmax(expected, constant) > 0 and head.name in case.constants
+            wrong &= not case.doing_well or output.square().mean().item() > 4
+        message = "The model starts out sure of wrong answers, and must first unlearn them."
+        if loss.scores == "log-probabilities" and output.logsumexp(axis or -1).abs().max() > 0.1:
+            wrong, advice = output.min() < 0 or output.max() > 1, "End the model in log_softmax."
+            message = f"The loss {loss.name!r} takes log-probabilities, and these outputs are none."
+        elif not wrong and loss.kind == "values" and not case.doing_well:
+            wrong, expected = first > (50 if loss.name == "mse" else 15) * constant, constant
+            message = "The targets lie far from where the outputs start."
+            advice = "Standardize the targets, or start the last layer's bias at their mean."
+        if wrong and reading.iteration == (0 if case.start else case.iteration):
+            message = (
+                f"The first loss is {number(first)}, where a model that knows nothing would have "
+                f"{number(expected)}. {message}"
+            )
+            chart = Chart("First loss", Bars(["this model", "knowing nothing"], [first, expected]))
+            evidence = {"first": first, "expected": expected}
+            yield Finding("initial-loss", f"output {head.name!r}", message, advice, evidence, chart)
+
+
+def no_gradient(case: Case) -> Iterator[Finding]:
+    """Frozen parameters, and those of an output that has no loss, are left out on purpose."""
+    now = case.now
+    cut = [n for n in now.weights if n not in now.gradients]
+    if cut:
+        spared = _spared(case)
+        cut = [name for name in cut if name not in spared and not _has_moved(case, name)]
+    names = cut + _unregistered(case)
+    message = "The loss does not depend on them: they are detached, unused or run under no_grad."
+    advice = "Look in forward for .detach(), .data, .item(), torch.no_grad() or a layer left out."
+    if names and not cut:
+        message = "They are in a plain list or dict, where the model does not know of them."
+        advice = "Hold layers in nn.ModuleList or nn.ModuleDict."
+    elif not names and now.loss != 0 and math.isfinite(now.loss):
+        names = _silent(case)
+        message = "Their gradient is exactly zero on every sample."
+        advice = "Look after them for dead units, zero weights, or a step such as round or sign."
+    if names:
+        shown = list(dict.fromkeys([*now.weights, *names]))[:40]
+        bars = Bars(shown, [now.gradients.get(name, 0) for name in shown], horizontal=True)
+        chart = Chart("Gradient of each parameter", bars, x="norm")
+        message = f"Training cannot move {quoted(names)}. {message}"
+        where = "layer " + quoted(dict.fromkeys(n.rpartition(".")[0] or n for n in names))
+        rank = "zero gradient" if names[0] in now.gradients else ""
+        yield Finding(
+            "no-gradient", where, message, advice, {"parameters": names}, chart, _rank=rank
+        )
+
+
+def _spared(case: Case) -> set[str]:
+    """What only an output without a loss depends on; in phases, what is not the loss's turn."""
+    if callable(case.settings["train_only"]) and case.now.gradients:
+        return set(case.now.weights)
+    case.box.restore(case.box.present)
+    step = case.box.forward(case.sample[0], stop="forward")
+    idle = [value for name, value in step.outputs.items() if name not in case.now.losses]
+    sums = [output.sum().real for output in leaves(idle) if output.requires_grad]
+    return set(gradients_of(step, torch.stack(sums).sum())) if sums else set()
+
+
+def _has_moved(case: Case, name: str) -> bool:
+    """A layer that is used now and then, such as a rare expert, may have missed the sample."""
+    origin = case.origin
+    before = origin.weights.get(name) if origin is not case.now else None
+    return name in origin.gradients or not (before is None or before.equal(case.now.weights[name]))
+
+
+def _silent(case: Case) -> list[str]:
+    """A zero is no fault behind a layer that starts at zero, or once all is learned."""
+    now, box = case.now, case.box
+    alive = {name.rpartition(".")[0] or name for name, size in now.gradients.items() if size}
+    names = [name for name in now.gradients if (name.rpartition(".")[0] or name) not in alive]
+    if not names or any(share.loss_weight == 0 for share in now.steps[0]._shares.values()):
+        return []
+    if case.doing_well:
+        return [name for name in names if now.gains.get(name) == 0 and not _has_moved(case, name)]
+    box.restore(box.present)
+    for batch in (case.sample * 4)[:4]:
+        box.train(batch, lambda scheduled: scheduled or case.lr or 0)
+    later = gradients_of(box.forward(case.sample[0]))
+    return [name for name in names if name in later and not later[name].any()]
+
+
+def _unregistered(case: Case) -> list[str]:
+    own, found = set(map(id, case.box.model.parameters())), []
+    for path, module in case.box.model.named_modules():
+        for key, value in vars(module).items():
+            if key[0] != "_" and isinstance(value, list | tuple | dict):
+                for place, part in value.items() if isinstance(value, dict) else enumerate(value):
+                    for name, p in part.named_parameters() if isinstance(part, nn.Module) else ():
+                        if p.requires_grad and id(p) not in own:
+                            found.append(f"{path}.{key}[{place!r}].{name}".lstrip("."))
+    return found
+
+
+def batch_mixing(case: Case) -> Iterator[Finding]:
+    """In eval mode, changing one sample must leave the outputs of the others alone."""
+    batch, norm = case.sample[0], nn.modules.batchnorm._BatchNorm
+    rows, inputs = rows_of(batch), list(leaves(batch.x))
+    if rows < 2 or not inputs or any(x.shape[:1] != (rows,) for x in inputs):
+        return
+    if any(isinstance(m, norm) and m.running_mean is None for m in case.box.model.modules()):
+        return  # it was told to use the batch's statistics always
+    if batch.indices is None and _is_time_first(case, batch):
+        return
+    case.box.restore((case.now if math.isfinite(case.now.loss) else case.origin).state)
+    before, picks = _outputs(case, batch), sorted({0, 1, rows // 2, rows - 1})
+    for name, output in before.items():
+        if output.shape[1:2] == (rows,):  # perhaps one score for each pair of samples
+            fewer = Batch._make(take_rows(tuple(batch), slice(rows - 1), rows))
+            if rows == 2 or _outputs(case, fewer)[name].shape[1] != rows:
+                continue
+        effects = np.zeros((len(picks), rows))
+        for effect, row in zip(effects, picks):
+            order = torch.arange(rows).index_fill(0, torch.tensor(row), (row + 1) % rows)
+            after = _outputs(case, batch._replace(x=map_tree(itemgetter(order), batch.x)))[name]
+            if after.shape == output.shape:
+                effect[:] = (after - output).nan_to_num(0, 0, 0).abs().reshape(rows, -1).amax(1)
+        others = np.where(np.arange(rows) == np.array(picks)[:, None], 0, effects)
+        narrow = case.settings["precision"] or any(
+            w.element_size() < 4 for w in case.now.weights.values()
+        )
+        rounding = (3e-2 if narrow else 1e-5) * output.nan_to_num(0, 0, 0).abs().max().item()
+        if others.max() > max(rounding, 1e-3 * effects.max()) and _outputs(case, batch)[
+            name
+        ].allclose(output, equal_nan=True):
+            changed, moved = np.unravel_index(others.argmax(), others.shape)
+            message = (
+                f"Changing sample {picks[changed]} of a batch changes the output of sample "
+                f"{moved}, so the model mixes samples that have nothing to do with each other."
+            )
+            advice = (
+                "Look for a view or reshape where a transpose is meant, a softmax or mean along "
+                "axis 0, or a missing batch_first=True."
+            )
+            image = Image(np.where(effects > 0, effects, np.nan), label="effect")
+            chart = Chart("Who moves whom", image, x="output", y="changed sample", y_ticks=picks)
+            evidence = {"changed": picks, "effects": effects}
+            yield Finding("batch-mixing", f"output {name!r}", message, advice, evidence, chart)
+            return
+
+
+def _outputs(case: Case, batch: Batch) -> dict[str, Tensor]:
+    with torch.no_grad():
+        outputs = case.box.forward(batch, stop="forward", training=False).outputs
+    return {
+        name: output.detach().real.cpu().double()
+        for name, output in outputs.items()
+        if name in case.now.losses
+        and isinstance(output, Tensor)
+        and output.shape[:1] == (rows_of(batch),)
+    }
+
+
+def _is_time_first(case: Case, batch: Batch) -> bool:
+    """A loader may give [time, samples], which only its own batch size can tell."""
+    size = getattr(getattr(case.lab.data, "_loader", None), "batch_size", None)
+    first = next(leaves(batch.y), next(leaves(batch.x)))
+    return size is not None and len(first) != size and first.shape[1:2] == (size,)

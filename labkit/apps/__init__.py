@@ -1,0 +1,1 @@
+"""Applications on the public interface: the playground, the parser and the command."""

@@ -1,0 +1,183 @@
+"""Charts of trees and of arc-standard states, from plain sentences and actions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+from labkit.apps.parsing.arc_standard import NO_WORD, ArcStandard
+from labkit.apps.parsing.scores import arcs
+from labkit.charts import Chart, Links, Text
+from labkit.data.conllu import Sentence
+
+Arcs = Mapping[int, tuple[int, str]]  # dependent: (head, label)
+ROW_CHARACTERS = 130  # of text at size 11, across a chart of full width
+COLUMNS: list[tuple[float, Literal["left", "right"], str]] = [  # of the table of transitions
+    (0.32, "right", "blue"),
+    (0.34, "left", "ink"),
+    (0.64, "left", "ink"),
+    (0.81, "left", "orange"),
+]
+
+
+def tree_chart(sentence: Sentence, gold: Sentence | None = None, *, title: str = "") -> Chart:
+    """A sentence under its tree. With `gold`, that tree hangs below, and wrong arcs are red.
+
+    >>> lk.parsing.tree_chart(lk.datasets.treebank().dev[0], title="A tree").title
+    'A tree'
+    """
+    found = dict(enumerate(arcs(sentence), 1))
+    if gold is None:
+        return _sentence_chart(title or "Tree", sentence, found, "blue")
+    if gold.words != sentence.words:
+        raise ValueError(f"{sentence!r} and the gold {gold!r} must have the same words.")
+    truth = dict(enumerate(arcs(gold), 1))
+    colors = ["blue" if found[word] == truth[word] else "red" for word in found]
+    heads = sum(found[word][0] == truth[word][0] for word in found)
+    note = (
+        f"{heads} of {len(found)} heads are right, {colors.count('blue')} with their labels; "
+        "wrong arcs are red"
+    )
+    title = title or "Predicted tree (above) and gold tree (below)"
+    return _sentence_chart(title, sentence, found, colors, below=truth, note=note)
+
+
+def _replay(system: ArcStandard, length: int, actions: Sequence[int]) -> list[np.void]:
+    """The first state, and the state after each action."""
+    states = [system.start([length])]
+    for action in actions:
+        states.append(system.apply(states[-1].copy(), np.array([action])))
+    return [state[0] for state in states]
+
+
+def state_chart(
+    system: ArcStandard, sentence: Sentence, actions: Sequence[int], step: int
+) -> Chart:
+    """The stack, the buffer and the arcs after `step` of the actions."""
+    states = _replay(system, len(sentence), actions)
+    state = states[step]
+    built, old = _built(system, state), _built(system, states[max(step - 1, 0)])
+    stack, buffer = _stack(state), range(state["next"], len(sentence) + 1)
+    colors = dict.fromkeys(stack, "blue") | dict.fromkeys(buffer, "ink")
+    last = f"after {system.names[actions[step - 1]]}" if step else "the start"
+    words = ("ROOT", *sentence.words)
+    return _sentence_chart(
+        f"Transition {step} of {len(actions)}: {last}",
+        sentence,
+        built,
+        ["gray" if word in old else "orange" for word in built],
+        word_colors=[colors.get(word, "gray") for word in range(len(words))],
+        captions=[
+            "stack" if word in stack else "buffer" if word in buffer else ""
+            for word in range(len(words))
+        ],
+        # The same height at every step, so that the words stand still.
+        levels=max(_levels(_built(system, states[-1]))),
+        note=f"next: {system.names[actions[step]]}" if step < len(actions) else "finished",
+    )
+
+
+def trace_chart(system: ArcStandard, sentence: Sentence, actions: Sequence[int]) -> Chart:
+    """A row for each transition: the stack and buffer before it, and the arc that it adds."""
+    words = ("ROOT", *sentence.words)
+    states = _replay(system, len(sentence), actions)
+    rows = [("stack", "buffer", "transition", "new arc")]
+    for state, after, action in zip(states, states[1:], actions):
+        new = np.flatnonzero(after["heads"] != state["heads"])
+        rows.append(
+            (
+                _shortened(" ".join(words[word] for word in _stack(state)), 40, keep_end=True),
+                _shortened(" ".join(words[state["next"] :]), 36),
+                system.names[action],
+                _shortened("".join(f"{words[after['heads'][w]]} → {words[w]}" for w in new), 24),
+            )
+        )
+    marks = []
+    for (x, align, color), (heading, *texts) in zip(COLUMNS, zip(*rows)):
+        marks.append(Text(x, 0, heading, align=align, bold=True))
+        marks.append(Text(x, range(1, len(rows)), texts, align=align, color=color))
+    return Chart(
+        "The parser's transitions",
+        marks,
+        x_range=(0, 1),
+        y_range=(-0.7, len(rows) - 0.3),
+        flip_y=True,
+        axes=False,
+        width=3,
+        height=0.2 + len(rows) / 15,
+    )
+
+
+def _shortened(text: str, room: int, keep_end: bool = False) -> str:
+    if len(text) <= room:
+        return text
+    return "…" + text[1 - room :] if keep_end else text[: room - 1] + "…"
+
+
+def _stack(state: np.void) -> list[int]:
+    stack = [int(state["top"])]
+    while state["below"][stack[0]] != NO_WORD:
+        stack.insert(0, int(state["below"][stack[0]]))
+    return stack
+
+
+def _built(system: ArcStandard, state: np.void) -> Arcs:
+    attached = np.flatnonzero(state["heads"] != NO_WORD).tolist()
+    return {w: (int(state["heads"][w]), system.labels[state["labels"][w]]) for w in attached}
+
+
+def _levels(tree: Arcs) -> list[int]:
+    """How high each arc rises: one more than the highest shorter arc that it overlaps."""
+    spans = [(min(word, head), max(word, head)) for word, (head, _) in tree.items()]
+    levels: dict[tuple[int, int], int] = {}
+    for start, end in sorted(spans, key=lambda span: span[1] - span[0]):
+        under = [level for (a, b), level in levels.items() if a < end and start < b]
+        levels[start, end] = 1 + max(under, default=0)
+    return [levels[span] for span in spans]
+
+
+def _sentence_chart(
+    title: str,
+    sentence: Sentence,
+    above: Arcs,
+    colors: str | list[str],
+    *,
+    below: Arcs | None = None,
+    word_colors: str | list[str] = "ink",
+    captions: Sequence[str] | None = None,
+    levels: int | None = None,
+    note: str = "",
+) -> Chart:
+    words = ("ROOT", *sentence.words)
+    room = np.array([max(len(word), 6) + 2 for word in words])  # in characters
+    x = room.cumsum() - room / 2
+    size = 11 * min(1, ROW_CHARACTERS / room.sum())
+
+    def arc_marks(tree: Arcs, color: str | list[str], y: float, up: int) -> list[Links | Text]:
+        if not tree:
+            return []
+        heads, labels = zip(*tree.values())
+        start, end, rise = x[list(heads)], x[list(tree)], up * np.array(_levels(tree))
+        start = start + np.sign(end - start) * 0.7  # clear of the arrow that arrives there
+        return [
+            Links(start, y, end, y, shape="arc", rise=rise, arrows=True, color=color),
+            Text((start + end) / 2, y + rise, labels, size=size * 0.9, color=color, boxed=True),
+        ]
+
+    top = (levels or max(_levels(above))) + 1.1
+    bottom = -1.2 if below is None else -max(_levels(below)) - 1.8
+    return Chart(
+        title,
+        arc_marks(above, colors, 0.5, 1),
+        arc_marks(below or {}, "green", -1.2, -1),
+        Text(x, 0, words, size=size * 1.1, color=word_colors, bold=True),
+        Text(x, -0.7, captions or ("", *sentence.tags), size=size * 0.8, color="muted"),
+        x_range=(0, room.sum()),
+        y_range=(bottom, top),
+        axes=False,
+        width=3,
+        height=0.25 + (top - bottom) / 11,
+        note=note,
+    )

@@ -1,0 +1,205 @@
+"""The playground in a notebook: its rows of controls around the network and the plane."""
+
+from asyncio import TimerHandle
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets
+
+from labkit.apps.playground.choices import FEATURES, OWN
+from labkit.apps.playground.controls import (
+    CodeView,
+    Echo,
+    Editor,
+    LayerRow,
+    ShapeRow,
+    button,
+    choice_controls,
+)
+from labkit.apps.playground.diagram import Piece
+from labkit.charts import Chart
+from labkit.engine.patterns import unknown
+from labkit.ui.widgets.board import Board, set_shown, styled
+from labkit.ui.widgets.canvas import Pointer
+from labkit.ui.widgets.settings import Settings
+from labkit.ui.widgets.stages import StageStrip
+from labkit.ui.widgets.transport import Notices, Timeline, Transport
+from labkit.ui.widgets.views import PanelView
+
+FRAME_SECONDS = 0.05
+MOST_UNDRAWN = 3  # frames on their way; more would queue up in front of the answer to a click
+TRAINING = ("lr", "updater", "momentum", "batch_size", "l1", "l2", "weight_decay")
+DATA = ("columns", "noise", "validation")
+NETWORK = ("activation", "dropout", "initial_weights")
+PARTS = ("preset", "data", *DATA, *NETWORK, "layers", *TRAINING, "timeline", "stages", "code")
+BUTTONS = {"timeline": "Back", "stages": "Next stage"}  # hidden along with their part
+
+
+class PlaygroundBoard(Board):
+    """`chosen` is the unit or link that was clicked last."""
+
+    def __init__(self, playground: Any, hide: Any = ()) -> None:
+        hide = [hide] if isinstance(hide, str) else list(hide)
+        for name in hide:
+            if name not in PARTS:
+                raise unknown("part", name, PARTS)
+        super().__init__(playground.lab)
+        self.add_class("lk-playground")
+        self.playground = playground
+        self.chosen: Piece | None = None
+        self._frame: TimerHandle | None = None
+        self._pictured: tuple[Any, list[Chart]] = (None, [])
+        self.controls = choice_controls(self)
+        self.keep_fresh(self._refresh_controls)
+        self.shapes, self.layers, self.editor = ShapeRow(self), LayerRow(self), Editor(self)
+        self.held_out = self._checkbox("held-out points", True)
+        self.hard = self._checkbox("hard boundary", False)
+        self.network = PanelView(self, self._network, on_click=self._clicked)
+        self.plane = PanelView(self, self._plane)
+        self.curves = PanelView(self, lambda lab: self.playground._curves.chart())
+        self.strip, self.code, self.echo = StageStrip(self), CodeView(self), Echo()
+        self.settings = Settings(self, [name for name in TRAINING if name not in hide])
+        timeline = Timeline(self)
+        self.new_data = button(self, "New data", "Draw other points", self._next("data_seed"))
+        self.reset = button(self, "Reset", "Start over with other weights", self._next("seed"))
+        omit = [label for part, label in BUTTONS.items() if part in hide]
+        self.transport = Transport(self, omit=omit)
+        *buttons, status = self.transport.children
+        self.transport.children = [
+            *buttons,
+            styled(self.reset, "lk-reset"),
+            self.code.button,
+            status,
+        ]
+
+        widgets = {name: [control.widget] for name, control in self.controls.items()}
+        widgets["columns"] = widgets.pop("x1") + widgets.pop("x2")
+        data_row = [self.shapes, *(w for name in DATA for w in widgets[name]), self.new_data]
+        network_row = _row(
+            [*(widgets[name][0] for name in NETWORK), self.layers.counter], "lk-settings"
+        )
+        options = _row([self.held_out, self.hard], "lk-options")
+        columns = [
+            styled(
+                ipywidgets.VBox([network_row, self.layers, self.network, self.editor]), "lk-network"
+            ),
+            styled(ipywidgets.VBox([self.plane, options, self.curves]), "lk-plane"),
+        ]
+        self.children = [
+            self.transport,
+            timeline,
+            Notices(self),
+            self.code,
+            _row([*widgets["preset"], *data_row], "lk-settings", "lk-data"),
+            self.settings,
+            _row(columns, "lk-columns"),
+            self.strip,
+            self.strip.produced,
+            styled(self.echo, "lk-hidden"),
+        ]
+        widgets |= {
+            "data": [self.shapes, self.new_data],
+            "layers": [self.layers.counter, self.layers],
+            "timeline": [timeline],
+            "stages": [self.strip],
+            "code": [self.code.button],
+        }
+        for name in hide:
+            for widget in widgets.get(name, ()):
+                styled(widget, "lk-hidden")
+        self.refresh()
+
+    def __repr__(self) -> str:
+        return "Playground()"
+
+    def change(self, changes: Callable[[Any], dict[str, Any]]) -> None:
+        """Queue changes. They are worked out from the choices only then, so quick clicks add up."""
+        if not self.lab._fitting:
+            self.do(lambda lab: self.playground.set(**changes(self.playground._choices)))
+
+    def follow(self) -> None:
+        """The playground has a new lab."""
+        self.chosen = None
+        self.attach(self.playground.lab)
+
+    def charts(self) -> list[Chart]:
+        """The same list while the lab has not moved, so that the picture is not drawn again."""
+        lab, history = self.lab, self.lab.history
+        weights = [parameter.tolist() for parameter in lab.model.parameters()]
+        if self._pictured[0] != (state := (lab, lab.iteration, history.length, weights)):
+            self._pictured = (state, self.playground.charts())
+        return self._pictured[1]
+
+    def close(self) -> None:
+        """With the last display of its lab gone, nobody could press Pause."""
+        if not getattr(self, "closed", True):
+            super().close()
+            if self._frame:
+                self._frame.cancel()
+            if not self.lab._observers:
+                self.lab.pause()
+
+    def _changed(self) -> None:
+        super()._changed()
+        self._plan_frame()
+
+    def _plan_frame(self) -> None:
+        """Here the pictures matter more than the speed, so they may take a third of the time."""
+        if self.lab.playing and self._frame is None:
+            cost = self.network.job.cost + self.plane.job.cost
+            self._frame = self._commands.later(max(FRAME_SECONDS, 2 * cost), self._draw_frame)
+
+    def _draw_frame(self) -> None:
+        self._frame = None
+        if self.echo.sent - self.echo.drawn < MOST_UNDRAWN:
+            jobs = [self.network.job, self.plane.job]
+            for job in jobs:
+                job.stale = True
+            self._draw(lambda job: job in jobs)
+            self.echo.sent += 1
+        self._plan_frame()
+
+    def _next(self, seed: str) -> Callable[[Any], dict[str, Any]]:
+        return lambda choices: {seed: getattr(choices, seed) + 1}
+
+    def _checkbox(self, description: str, value: bool) -> Any:
+        box = ipywidgets.Checkbox(value, description=description, indent=False)
+        box.observe(lambda _: self.do(lambda lab: None), "value")
+        return box
+
+    def _refresh_controls(self) -> None:
+        for control in self.controls.values():
+            control.refresh()
+        choices = self.playground._choices
+        for name in ("x1", "x2", "noise"):
+            set_shown(self.controls[name].widget, (name == "noise") != (choices.data == OWN))
+        self.reset.disabled = self.new_data.disabled = self.lab._fitting
+        self.new_data.description = "New split" if choices.data == OWN else "New data"
+        set_shown(self.new_data, choices.data != OWN or bool(choices.validation))
+
+    def _network(self, lab: Any) -> Chart:
+        return self.playground._diagram.chart(self.chosen, title="")
+
+    def _plane(self, lab: Any) -> Chart:
+        unit = self.chosen if self.chosen and self.chosen.source is None else None
+        return self.playground._plane.chart(
+            unit, held_out=self.held_out.value, hard=self.hard.value
+        )
+
+    def _clicked(self, pointer: Pointer) -> None:
+        def choose(lab: Any) -> None:
+            piece = self.playground._diagram.pieces.get(pointer.name)
+            if piece and piece.layer == 0:
+                features = set(self.playground._choices.features) ^ {list(FEATURES)[piece.index]}
+                self.playground.set(features=features)
+                return
+            self.chosen = None if piece == self.chosen else piece
+            if self.chosen and self.chosen.source is not None:
+                lab.pause()  # a number that keeps changing cannot be typed over
+
+        if not self.lab._fitting:
+            self.do(choose)
+
+
+def _row(children: list[Any], *classes: str) -> Any:
+    return styled(ipywidgets.HBox(children), *classes)

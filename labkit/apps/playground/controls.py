@@ -1,0 +1,304 @@
+"""The playground's own controls. Each asks its board for a change, and follows the playground."""
+
+import html
+import math
+from collections.abc import Callable
+from functools import partial
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote
+
+import anywidget
+import ipywidgets
+import traitlets
+
+from labkit.apps.playground.choices import (
+    ACTIVATIONS,
+    INITIAL_WEIGHTS,
+    MOST_LAYERS,
+    MOST_UNITS,
+    OWN,
+    PRESETS,
+    SHAPES,
+    Choices,
+)
+from labkit.apps.playground.diagram import MARGIN, WIDTH
+from labkit.charts.colors import COLORS
+from labkit.ui.widgets.board import set_class, set_shown, styled
+from labkit.ui.widgets.notebook import describe
+from labkit.ui.widgets.settings import Choice, Control
+
+NOISES = [step / 20 for step in range(11)]
+SHARES = [step / 10 for step in range(1, 10)]
+DROPOUTS = (0, 0.05, 0.1, 0.2, 0.3, 0.5)
+AS_GIVEN, CUSTOM = "as given", "custom"
+HINTS = {
+    "weights": "Click an input to switch it, a unit to enlarge it, or a link to edit its weight. "
+    "Blue is positive and orange negative.",
+    "gradients": "The links show this step's <b>gradients</b>: the loss would rise with a weight "
+    "that is blue here, and fall with one that is orange.",
+    "updates": "The links show this step's <b>updates</b>, which are about to be subtracted.",
+}
+
+
+def button(board: Any, text: str, tooltip: str, changes: Callable[[Choices], Any]) -> Any:
+    made = ipywidgets.Button(description=text, tooltip=tooltip)
+    made.on_click(lambda _: board.change(changes))
+    return made
+
+
+def choice_controls(board: Any) -> dict[str, Control]:
+    playground = board.playground
+
+    def control(name: str, label: str, values: Any, zero: str = "off") -> Choice:
+        def read(lab: Any) -> Any:
+            choices = playground._choices
+            if name == "noise" and choices.data == OWN:
+                return None
+            return AS_GIVEN if (value := getattr(choices, name)) is None else value
+
+        def write(lab: Any, value: Any) -> None:
+            playground.set(**{name: None if value == AS_GIVEN else value})
+
+        return Choice(board, label, values, read, write, zero)
+
+    return {
+        "preset": Choice(
+            board,
+            "preset",
+            list(PRESETS),
+            lambda lab: _preset_of(playground._choices),
+            lambda lab, name: playground.set(preset=name),
+        ),
+        "x1": Column(board, 0),
+        "x2": Column(board, 1),
+        "noise": control("noise", "noise", NOISES, zero="0"),
+        "validation": control("validation", "held out", SHARES, zero="none"),
+        "activation": control("activation", "activation", ACTIVATIONS),
+        "dropout": control("dropout", "dropout", DROPOUTS),
+        "initial_weights": control("initial_weights", "initial weights", INITIAL_WEIGHTS),
+    }
+
+
+def _preset_of(choices: Choices) -> str:
+    """The preset whose data and network these are, whatever the seeds."""
+    loose = {name: getattr(choices, name) for name in ("seed", "data_seed", "columns")}
+    for name, preset in PRESETS.items():
+        if choices == Choices(**{k: v for k, v in preset.items() if k in vars(choices)}, **loose):
+            return name
+    return CUSTOM
+
+
+class Column(Choice):
+    """The column of the user's data that is on one axis."""
+
+    def __init__(self, board: Any, axis: int) -> None:
+        super().__init__(board, ("x₁", "x₂")[axis], [], self._read, self._write)
+        self.playground, self.axis = board.playground, axis
+        self.widget.add_class("lk-column")
+
+    def _read(self, lab: Any) -> str | None:
+        choices = self.playground._choices
+        if choices.data != OWN:
+            return None
+        if self.values != (names := list(self.playground._own.columns)):
+            self.values, self._shown = names, ()
+        return choices.columns[self.axis]
+
+    def _write(self, lab: Any, name: str) -> None:
+        """Choosing the column of the other axis swaps the two."""
+        columns = list(self.playground._choices.columns)
+        if name in columns:
+            columns.reverse()
+        columns[self.axis] = name
+        self.playground.set(columns=columns)
+
+
+class ShapeRow(ipywidgets.HBox):
+    """A button with a small picture for each shape, and one for the user's data."""
+
+    def __init__(self, board: Any) -> None:
+        self.board, self.buttons = board, {}
+        for name in (*SHAPES, OWN):
+            changes = partial(lambda name, choices: {"data": name}, name)
+            self.buttons[name] = styled(button(board, name, "", changes), f"lk-shape-{name}")
+        super().__init__(list(self.buttons.values()))
+        self.add_class("lk-shapes")
+        self._shown: Any = None
+        board.keep_fresh(self._refresh)
+
+    def _refresh(self) -> None:
+        playground = self.board.playground
+        if self._shown != (state := (playground._choices, playground.lab._fitting)):
+            self._shown = state
+            set_shown(self.buttons[OWN], playground._own is not None)
+            for name, one in self.buttons.items():
+                set_class(one, "lk-chosen", name == playground._choices.data)
+                one.disabled = playground.lab._fitting
+
+
+class Counter(ipywidgets.HBox):
+    """A number between a minus and a plus. `changed(choices, by)` gives the new layers."""
+
+    def __init__(self, board: Any, what: str, changed: Callable[[list[int], int], Any]) -> None:
+        def changes(by: int, choices: Choices) -> dict[str, Any]:
+            return {"layers": changed(list(choices.layers), by)}
+
+        self.fewer = button(board, "−", f"Remove {what}", partial(changes, -1))
+        self.more = button(board, "+", f"Add {what}", partial(changes, 1))
+        self.text = ipywidgets.HTML()
+        super().__init__([self.fewer, self.text, self.more])
+        self.add_class("lk-counter")
+
+    def show(self, text: str, fewer: bool, more: bool) -> None:
+        self.text.value, self.fewer.disabled, self.more.disabled = text, not fewer, not more
+
+
+class LayerRow(ipywidgets.HBox):
+    """A heading over each column of the diagram. Place `counter` too: it counts the layers."""
+
+    def __init__(self, board: Any) -> None:
+        self.board = board
+        self.counter = styled(Counter(board, "a hidden layer", _deeper), "lk-depth")
+        self.units = [
+            Counter(board, f"a unit of layer {place + 1}", partial(_wider, place))
+            for place in range(MOST_LAYERS)
+        ]
+        super().__init__([ipywidgets.HTML("inputs"), *self.units, ipywidgets.HTML("output")])
+        self.add_class("lk-layers")
+        self.layout.padding = f"0 0 0 {MARGIN / WIDTH:.1%}"
+        self._shown: Any = None
+        board.keep_fresh(self._refresh)
+
+    def _refresh(self) -> None:
+        layers, free = self.board.playground._choices.layers, not self.board.lab._fitting
+        if self._shown == (layers, free):
+            return
+        self._shown, count = (layers, free), len(layers)
+        text = f"<b>{count}</b> hidden layer{'s' * (count != 1)}"
+        self.counter.show(text, free and count > 0, free and count < MOST_LAYERS)
+        for place, counter in enumerate(self.units):
+            set_shown(counter, place < count)
+            if place < count:
+                units = layers[place]
+                text = f"<b>{units}</b>" + f" unit{'s' * (units != 1)}" * (count < 4)
+                counter.show(text, free and units > 1, free and units < MOST_UNITS)
+
+
+def _deeper(layers: list[int], by: int) -> list[int]:
+    return layers[:-1] if by < 0 else [*layers, layers[-1] if layers else 4][:MOST_LAYERS]
+
+
+def _wider(place: int, layers: list[int], by: int) -> list[int]:
+    return [min(max(n + by * (i == place), 1), MOST_UNITS) for i, n in enumerate(layers)]
+
+
+class Number(Control):
+    def _show(self, value: float | None) -> None:
+        if value is not None and math.isfinite(value):
+            if isinstance(self.widget, ipywidgets.FloatSlider):
+                reach = max(3, math.ceil(abs(value)))
+                self.widget.min, self.widget.max = -reach, reach
+            self.widget.value = value
+
+
+class Editor(ipywidgets.HBox):
+    """The chosen link's weight or the chosen unit's bias; with nothing chosen, a hint."""
+
+    def __init__(self, board: Any) -> None:
+        self.board = board
+        self.caption = ipywidgets.HTML()
+        slider = ipywidgets.FloatSlider(min=-3, max=3, step=0.05, readout=False)
+        slider.continuous_update = False
+        self.numbers = [
+            Number(board, widget, self._read, self._write)
+            for widget in (slider, ipywidgets.FloatText(step=0.1))
+        ]
+        super().__init__([self.caption, *(number.widget for number in self.numbers)])
+        self.add_class("lk-editor")
+        board.keep_fresh(self._refresh)
+
+    def _read(self, lab: Any) -> float | None:
+        piece = self.board.chosen
+        return piece and round(float(self.board.playground._diagram.number(piece)), 3)
+
+    def _write(self, lab: Any, value: float) -> None:
+        if piece := self.board.chosen:
+            number = self.board.playground._diagram.number(piece)
+            if not number.new_tensor(value, dtype=None).isfinite():
+                raise ValueError(f"A weight must be a finite number, not {value}.")
+            number.fill_(value)
+            lab.predict(lab.data.x[:1])  # the lab notices an edit at its next call, and marks it
+
+    def _refresh(self) -> None:
+        piece = self.board.chosen
+        for number in self.numbers:
+            number.refresh()
+            set_shown(number.widget, piece is not None)
+        if piece is None:
+            self.caption.value = HINTS[self.board.playground._diagram.shown()]
+        else:
+            kind = "Bias" if piece.source is None else "Weight"
+            self.caption.value = f"<b>{kind}</b> of {html.escape(piece.name)}"
+
+
+def _static(name: str) -> str:
+    return (files("labkit.apps.playground") / "static" / name).read_text("utf-8")
+
+
+class Echo(anywidget.AnyWidget):
+    """Counts frames out and back, which tells whether the browser keeps up."""
+
+    _esm = _static("echo.js")
+    sent = traitlets.Int().tag(sync=True)
+    drawn = traitlets.Int().tag(sync=True)
+
+    def __repr__(self) -> str:
+        return "Echo()"
+
+
+def _shape_style(name: str) -> str:
+    """A style rule that gives a shape's button a picture of its points."""
+    data = SHAPES[name](rows=160, validation=None)
+    signs = data.y * 2 - 1 if data.classes else data.y[:, 0]
+    radius, dots = 0.42 if data.classes else 0.8, ""
+    for (x, y), sign in zip(data.x.tolist(), signs.tolist()):
+        color, opacity = COLORS["blue" if sign > 0 else "orange"][1], min(1, 1.5 * abs(sign))
+        place = f'cx="{x:.1f}" cy="{-y:.1f}" r="{radius}"'
+        dots += f'<circle {place} fill="{color}" opacity="{opacity:.1f}"/>'
+    picture = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="-6 -6 12 12">{dots}</svg>'
+    return f'.lk-shape-{name} {{ --lk-picture: url("data:image/svg+xml,{quote(picture)}"); }}'
+
+
+class CodeView(anywidget.AnyWidget):
+    """The playground's code, which `button` opens. It brings the playground's style sheet."""
+
+    _esm = _static("code.js")
+    _css = "\n".join([_static("playground.css"), *map(_shape_style, SHAPES)])
+    text = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, board: Any) -> None:
+        super().__init__()
+        self.board, self.opened = board, False
+        self.button = ipywidgets.Button(description="Code", tooltip="Show this set-up as Python")
+        self.button.on_click(lambda _: board.do(self._toggle))
+        self._written: Any = None
+        set_shown(self, False)
+        board.keep_fresh(self._refresh, wanted=lambda: self.opened)
+
+    def __repr__(self) -> str:
+        return "CodeView()"
+
+    def _toggle(self, lab: Any) -> None:
+        self.opened = not self.opened
+        set_shown(self, self.opened)
+        set_class(self.button, "lk-chosen", self.opened)
+
+    def _refresh(self) -> None:
+        lab = self.board.lab
+        if self._written != (state := (lab, dict(lab.settings))):
+            self._written = state
+            try:
+                self.text = self.board.playground.code
+            except ValueError as error:
+                self.text = f"# {describe(error)}"

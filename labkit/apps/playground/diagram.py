@@ -1,0 +1,162 @@
+"""The network as a chart: a heat map for each unit, and a link for each weight."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from labkit.apps.playground.choices import FEATURES
+from labkit.apps.playground.pictures import Plane, color_limit
+from labkit.charts import Chart, Image, Links, Text
+
+CELLS = 24
+WIDTH, HEIGHT = 11.0, 8.0  # eight units fit in a column at their full size
+MARGIN = 0.9  # on the left, for the names of the features
+SIDE = 0.8
+
+# In an open step, the links show the newest of these in place of the weights.
+FIELDS = {"changes": None, "updates": "updates", "gradients": "gradients"}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A unit, or with `source` the link into it from that unit of the layer before.
+
+    Layer 0 holds the features. Its `index` counts all of them, whether they are on or off.
+    """
+
+    name: str
+    layer: int
+    index: int
+    source: int | None = None
+
+
+class Diagram:
+    """Where everything goes. `pieces` tells what a name under the pointer stands for."""
+
+    def __init__(self, plane: Plane) -> None:
+        self.plane, self.lab = plane, plane.lab
+        model = self.lab.model
+        self.linears = {n: m for n, m in model.named_children() if isinstance(m, nn.Linear)}
+        self._on = [name in model.features.names for name in FEATURES]
+        *hidden, outputs = (linear.out_features for linear in self.linears.values())
+        names = [[feature.label for feature in FEATURES.values()]]
+        names += [[f"layer {k}, unit {i + 1}" for i in range(n)] for k, n in enumerate(hidden, 1)]
+        names += [[f"output {name}" for name in plane.classes] if outputs > 1 else ["output"]]
+        self.units = [
+            [Piece(name, layer, index) for index, name in enumerate(column)]
+            for layer, column in enumerate(names)
+        ]
+        self._pitch = [min(1.0, HEIGHT / len(column)) for column in names]
+        sources = [[unit for unit, on in zip(self.units[0], self._on) if on], *self.units[1:]]
+        # In the order of the weights: by layer, then by the unit that a link goes to.
+        pairs = [
+            (before, unit, source)
+            for earlier, column in zip(sources, self.units[1:])
+            for unit in column
+            for source, before in enumerate(earlier)
+        ]
+        self.links = [Piece(f"{a.name} → {b.name}", b.layer, b.index, i) for a, b, i in pairs]
+        self.pieces = {piece.name: piece for piece in sum(self.units, self.links)}
+        self._ends = np.array([[*self._edge(a, 1), *self._edge(b, -1)] for a, b, _ in pairs]).T
+        every = model.features.compute(plane.grid(CELLS)).T.reshape(-1, CELLS, CELLS).numpy()
+        self._features: list[Any] = [
+            self._square(unit, values, color_limit(values), opacity=1 if on else 0.2)
+            for unit, values, on in zip(self.units[0], every, self._on)
+        ]
+        x, y = np.array([self._edge(unit, -1) for unit in self.units[0]]).T
+        colors = ["ink" if on else "gray" for on in self._on]
+        self._features.append(Text(x - 0.12, y, names[0], align="right", color=colors, size=12))
+
+    def number(self, piece: Piece) -> torch.Tensor:
+        """A link's weight or a unit's bias, as a view that can be written to."""
+        linear = list(self.linears.values())[piece.layer - 1]
+        if piece.source is None:
+            return linear.bias.detach()[piece.index]
+        return linear.weight.detach()[piece.index, piece.source]
+
+    def shown(self) -> str:
+        """What the links show."""
+        filled = () if self.lab.current is None else self.lab.current.filled
+        return next((name for field, name in FIELDS.items() if field in filled), None) or "weights"
+
+    def chart(self, chosen: Piece | None = None, *, title: str = "Network") -> Chart:
+        marks: list[Any] = [self._link_marks(), *self._features]
+        maps = self.plane.maps(CELLS)
+        for column, layer in zip(self.units[1:], maps[1:]):
+            for unit, values in zip(column, layer):
+                limit = self.plane.limit if column is self.units[-1] else color_limit(values)
+                marks.append(self._square(unit, values, limit))
+        if len(outputs := self.units[-1]) > 1:
+            x, y = np.array([self._edge(unit, 1) for unit in outputs]).T
+            marks.append(Text(x + 0.2, y, "●", color=self.plane.colors))
+        if chosen is not None:
+            marks.append(self._highlight(chosen))
+        return Chart(
+            title,
+            marks,
+            x_range=(0, WIDTH),
+            y_range=(0, HEIGHT),
+            equal=True,
+            flip_y=True,
+            axes=False,
+            height=3,
+        )
+
+    def _link_marks(self) -> Links:
+        if (field := self.shown()) == "weights":
+            parts = [linear.weight.detach() for linear in self.linears.values()]
+        else:
+            found = getattr(self.lab.current, field)
+            parts = [
+                found.get(f"{name}.weight", torch.zeros_like(linear.weight))
+                for name, linear in self.linears.items()
+            ]
+        values = torch.cat([part.reshape(-1) for part in parts]).float().cpu().numpy()
+        # Weights keep one scale, so that they are seen to grow. Gradients have no natural size.
+        unit = 1.0 if field == "weights" else float(np.abs(values).max()) / 2 or 1.0
+        widest = min(4.5, 30 / np.sqrt(len(values)))
+        return Links(
+            *self._ends,
+            values=values,
+            limits=(-0.6 * unit, 0.6 * unit),
+            width=0.7 + widest * np.tanh(np.abs(values) / (3 * unit)),
+            shape="flow",
+            opacity=0.85,
+            names=[link.name for link in self.links],
+        )
+
+    def _edge(self, unit: Piece, side: int) -> tuple[float, float]:
+        """The middle of a unit's left (-1) or right (1) edge. Each layer has an equal slot."""
+        pitch, count = self._pitch[unit.layer], len(self.units[unit.layer])
+        x = MARGIN + (WIDTH - MARGIN) * (unit.layer + 0.5) / len(self.units)
+        y = HEIGHT / 2 + pitch * (unit.index - (count - 1) / 2)
+        return x + side * self._side(unit) / 2, y
+
+    def _side(self, unit: Piece) -> float:
+        return min(SIDE * self._pitch[unit.layer], 0.52 * WIDTH / len(self.units))
+
+    def _square(self, unit: Piece, values: np.ndarray, limit: float, opacity: float = 1) -> Image:
+        (left, middle), side = self._edge(unit, -1), self._side(unit)
+        return Image(
+            values,
+            x=(left, left + side),
+            y=(middle + side / 2, middle - side / 2),
+            scale="diverging",
+            limits=(-limit, limit),
+            smooth=True,
+            outline=True,
+            opacity=opacity,
+            name=unit.name,
+        )
+
+    def _highlight(self, piece: Piece) -> Links:
+        if piece.source is not None:
+            ends = self._ends[:, self.links.index(piece)]
+            return Links(*ends, shape="flow", color="ink", dashed=True, names=piece.name)
+        (left, middle), side = self._edge(piece, -1), self._side(piece)
+        x = left + side * np.array([0, 1, 1, 0, 0])
+        y = middle + side * np.array([-0.5, -0.5, 0.5, 0.5, -0.5])
+        return Links(x[:-1], y[:-1], x[1:], y[1:], color="ink", width=2.5, names=piece.name)

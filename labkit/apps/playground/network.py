@@ -1,0 +1,86 @@
+"""From choices to a lab. `script.py` writes the same steps as code."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from labkit.apps.playground.choices import ACTIVATIONS, FEATURES, OWN, SHAPES, Choices
+from labkit.apps.playground.own_data import OwnData
+from labkit.data.data import Data
+from labkit.lab import Lab
+
+Scaling = tuple[list[float], list[float]] | None
+
+
+class Features(nn.Module):
+    """The network's inputs, computed from a point: (rows, 2) to (rows, features)."""
+
+    def __init__(self, names: Sequence[str], scaling: Scaling = None) -> None:
+        super().__init__()
+        self.names, self.scaling = list(names), scaling
+
+    def extra_repr(self) -> str:
+        return ", ".join(self.names)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.compute(x, self.names)
+
+    def compute(self, x: Tensor, names: Sequence[str] = tuple(FEATURES)) -> Tensor:
+        if self.scaling:
+            center, unit = self.scaling
+            x = (x - x.new_tensor(center)) / x.new_tensor(unit)
+        if names == ["x1", "x2"]:
+            return x
+        x1, x2 = x.unbind(dim=1)
+        every = dict(zip(FEATURES, (x1, x2, x1 * x1, x2 * x2, x1 * x2, x1.sin(), x2.sin())))
+        return torch.stack([every[name] for name in names], dim=1)
+
+
+def outputs_for(data: Data) -> int:
+    """Two classes need only one score: how much more likely the second is."""
+    return len(data.classes) if len(data.classes or ()) > 2 else 1
+
+
+def objective_for(data: Data) -> dict[str, Any]:
+    if not data.classes:
+        return {"loss": "mse"}
+    loss = "crossentropy" if outputs_for(data) > 1 else "binary_crossentropy"
+    return {"loss": loss, "metrics": ["accuracy"]}
+
+
+def plan(choices: Choices, outputs: int) -> list[tuple[str, type[nn.Module], tuple[Any, ...]]]:
+    """The name, class and arguments of each layer after the features."""
+    sizes = [len(choices.features), *choices.layers]
+    layers: list[Any] = []
+    for number, pair in enumerate(zip(sizes, sizes[1:]), start=1):
+        layers.append((f"hidden{number}", nn.Linear, pair))
+        layers.append((f"activation{number}", ACTIVATIONS[choices.activation], ()))
+        if choices.dropout:
+            layers.append((f"dropout{number}", nn.Dropout, (choices.dropout,)))
+    return [*layers, ("output", nn.Linear, (sizes[-1], outputs))]
+
+
+def build_lab(choices: Choices, own: OwnData | None, training: dict[str, Any]) -> Lab:
+    training = dict(training)
+    size, scaling = training.pop("batch_size"), None
+    if own and choices.data == OWN:
+        data = own.data(choices.columns, choices.validation, choices.data_seed, size)
+        scaling = own.scaling(choices.columns)
+    else:
+        data = SHAPES[choices.data](
+            noise=choices.noise,
+            seed=choices.data_seed,
+            batch_size=size,
+            validation=choices.validation,
+        )
+    with torch.random.fork_rng(devices=[]):  # the user's random stream is left as it was
+        torch.default_generator.manual_seed(choices.seed)
+        layers = {name: kind(*given) for name, kind, given in plan(choices, outputs_for(data))}
+    model = nn.Sequential(OrderedDict(features=Features(choices.features, scaling), **layers))
+    if choices.initial_weights == "zero":
+        for parameter in model.parameters():
+            nn.init.zeros_(parameter)
+    return Lab(model, data, **objective_for(data), **training, seed=choices.seed)

@@ -1,0 +1,206 @@
+"""The playground without its widgets: the choices, and the lab that they make."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from labkit.apps.playground.choices import OWN, PRESETS, SHAPES, TRAINING, Choices
+from labkit.apps.playground.diagram import Diagram
+from labkit.apps.playground.network import build_lab
+from labkit.apps.playground.own_data import OwnData
+from labkit.apps.playground.pictures import Curves, Plane
+from labkit.apps.playground.showing import Showable
+from labkit.charts import Chart, Plottable
+from labkit.engine.formula import spell
+from labkit.engine.patterns import unknown
+from labkit.lab import Lab
+
+CHOICES = [field.name for field in fields(Choices)]
+
+
+def playground(
+    data: Any = None, *, preset: str | None = None, target: Any = None, **settings: Any
+) -> "Playground":
+    """A small network on points in the plane, to build and train by clicking.
+
+    `data` is a shape ("circle", "xor", "gaussians", "spiral", "moons"; for regression "plane" and
+    "bumps") or your own: `lk.Data`, `(x, y)`, or a table with `target=` naming a column. Of your
+    own, whole numbers in y are classes, and floats are standardized and fitted by regression.
+
+    | setting | takes |
+    | --- | --- |
+    | `preset` | "circle", "good features", "xor", "spiral", "overfitting", "sparse", "regression" |
+    | `noise`, `validation`, `data_seed` | 0 to 0.5; the share of rows held out; another draw |
+    | `columns` | the names of the two columns of your data to use |
+    | `features` | some of "x1", "x2", "x1^2", "x2^2", "x1*x2", "sin(x1)", "sin(x2)" |
+    | `layers` | the units of each hidden layer, such as `[4, 2]` |
+    | `activation` | "tanh", "relu", "leaky_relu", "gelu", "sigmoid" or "linear" |
+    | `dropout`, `initial_weights`, `seed` | a share; "random" or "zero"; other random weights |
+    | `lr`, `updater`, `regularization`, `clip`, `average`, `batch_size` | as `lab.set` does |
+
+    >>> playground = lk.playground("xor", features=["x1*x2"], layers=[])
+    >>> playground.lab.fit(epochs=3, progress=False)
+    >>> playground.lab.evaluate()["accuracy"] > 0.95
+    True
+    """
+    return Playground(data, preset=preset, target=target, **settings)
+
+
+class Playground(Showable, Plottable):
+    """What `lk.playground` returns. In a notebook it shows itself; `plot()` gives a figure.
+
+    >>> lk.playground(preset="xor")
+    Playground('xor', features=['x1', 'x2'], layers=[4], activation='relu')
+    """
+
+    def __init__(self, data: Any = None, **settings: Any) -> None:
+        super().__init__()
+        self._choices = Choices()
+        self._own: OwnData | None = None
+        self._lab: Any = None
+        self.set(**({} if data is None else {"data": data}), **settings)
+
+    @property
+    def lab(self) -> Lab:
+        """The lab that is being trained. Other data or another network makes a new one.
+
+        >>> lk.playground().lab
+        Lab(Sequential, step 0, epoch 0)
+        """
+        return self._lab
+
+    @property
+    def code(self) -> str:
+        """Python that builds `lab` as it is set up now, untrained.
+
+        Your own rows are written into it. Stages and callbacks that you added are not.
+
+        >>> playground = lk.playground(layers=[3], updater=lk.Adam(0.01))
+        >>> "hidden1=nn.Linear(2, 3)" in playground.code, "lk.Adam(lr=0.01)" in playground.code
+        (True, True)
+        """
+        from labkit.apps.playground.script import write
+
+        return write(self._choices, self._own, self._lab)
+
+    def set(self, **changes: Any) -> None:
+        """Change `data` or any setting of `lk.playground`.
+
+        The training settings change the run as it goes. The others start a new lab, which keeps
+        the training settings, unless a `preset` replaces them.
+
+        >>> playground = lk.playground()
+        >>> playground.lab.fit(steps=5, progress=False)
+        >>> playground.set(lr=0.3)
+        >>> playground.lab.iteration
+        5
+        >>> playground.set(layers=[8])
+        >>> playground.lab.iteration, playground.lab.lr
+        (0, 0.3)
+        """
+        for name in changes:
+            if name not in (known := ["preset", "target", *CHOICES, "lr", *TRAINING]):
+                raise unknown("setting", name, known)
+        preset, target = changes.pop("preset", None), changes.pop("target", None)
+        fresh = self._lab is None or preset is not None
+        choices = Choices() if fresh else self._choices
+        kept = TRAINING if fresh else {name: self._lab.settings[name] for name in TRAINING}
+        if preset is not None and (not isinstance(preset, str) or preset not in PRESETS):
+            raise unknown("preset", preset, PRESETS)
+        own, changes = self._read_data(changes, target)
+        changes = (PRESETS[preset] if preset else {}) | changes
+        training = {name: changes.pop(name) for name in ("lr", *TRAINING) if name in changes}
+        choices = _settled(replace(choices, **changes), own, changes)
+        if not fresh and own is self._own and choices == self._choices:
+            self._lab.set(**training)
+            return
+        rate = training.pop("lr", None)
+        lab = build_lab(choices, own, kept | training)
+        if rate is not None:  # built again, since a rate that is given at the start is no edit
+            lab.set(lr=rate)
+            lab = build_lab(choices, own, {name: lab.settings[name] for name in TRAINING})
+        self._replace(choices, own, lab)
+
+    def charts(self) -> list[Chart]:
+        """The network, what it predicts, and the loss.
+
+        >>> [chart.title for chart in lk.playground().charts()]
+        ['Network', 'Prediction', 'Loss']
+        """
+        charts = [self._diagram.chart(), self._plane.chart(), self._curves.chart()]
+        for chart, width in zip(charts, (1.25, 0.98, 0.77)):
+            chart.width, chart.height = width, 1.3
+        return charts
+
+    def show(self, *, hide: Any = ()) -> Any:
+        """The playground as a widget, without the parts that are named in `hide`.
+
+        The parts are "preset", "data", "columns", "noise", "validation", "activation", "dropout",
+        "initial_weights", "layers", "lr", "updater", "momentum", "batch_size", "l1", "l2",
+        "weight_decay", "timeline", "stages" and "code".
+
+        >>> playground = lk.playground()
+        >>> playground.show(hide=["updater", "momentum", "code"])
+        Playground()
+        >>> playground.close()
+        """
+        from labkit.apps.playground.board import PlaygroundBoard
+
+        return self._keep(PlaygroundBoard(self, hide))
+
+    def close(self) -> None:
+        """Stop Play and remove the widgets from the page. The lab can still be used.
+
+        >>> lk.playground().close()
+        """
+        self._lab.pause()
+        super().close()
+
+    def __repr__(self) -> str:
+        plain = Choices(columns=self._choices.columns if self._choices.data != OWN else ())
+        shown = [
+            f"{name}={spell(list(value) if isinstance(value, tuple) else value)}"
+            for name, value in vars(self._choices).items()
+            if name in ("features", "layers") or (name != "data" and value != getattr(plain, name))
+        ]
+        return f"Playground({self._choices.data!r}, {', '.join(shown)})"
+
+    def _read_data(self, changes: dict[str, Any], target: Any) -> tuple[Any, dict[str, Any]]:
+        """The user's data, and the changes with a name in its place."""
+        given = changes.get("data")
+        if given is None and target is not None:
+            raise ValueError("target names a column of a table. Pass the table as data too.")
+        if "data" not in changes:
+            return self._own, changes
+        if isinstance(given, str) and target is None:
+            if given in SHAPES or (given == OWN and self._own):
+                return self._own, changes
+            error = unknown("shape", given, SHAPES)
+            raise ValueError(f"{error} With a file, name the column to predict: target=...")
+        own = OwnData(given, target)
+        brought = {"columns": (), "batch_size": own.batch_size}
+        return own, brought | changes | {"data": OWN}
+
+    def _replace(self, choices: Choices, own: OwnData | None, lab: Lab) -> None:
+        playing = self._lab is not None and self._lab.playing
+        if playing:
+            self._lab.pause()
+        self._choices, self._own, self._lab = choices, own, lab
+        self._plane = Plane(lab, built_in=choices.data != OWN)
+        self._diagram, self._curves = Diagram(self._plane), Curves(lab)
+        if playing:
+            lab.play()
+        self._tell_boards()
+
+
+def _settled(choices: Choices, own: OwnData | None, changes: dict[str, Any]) -> Choices:
+    """Fill in what depends on the data, and refuse what would have no effect on it."""
+    if own is None or choices.data != OWN:
+        if "columns" in changes:
+            raise ValueError("columns chooses among those of your own data. A shape has only two.")
+        held_out = Choices.validation if choices.validation is None else choices.validation
+        return replace(choices, validation=held_out)
+    if changes.get("noise"):
+        raise ValueError("noise is for the built-in shapes. Your own data is used as it is.")
+    if "data" in changes and "validation" not in changes and own.is_split:
+        choices = replace(choices, validation=None)
+    return replace(choices, columns=own.pair(choices.columns))

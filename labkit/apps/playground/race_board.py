@@ -1,0 +1,152 @@
+"""A race in a notebook: click a start, change a rate, and watch the paths grow."""
+
+import html
+import math
+from asyncio import TimerHandle
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import ipywidgets
+
+from labkit.apps.playground.surfaces import SURFACES
+from labkit.charts import Chart
+from labkit.ui.widgets.board import Board, discard, set_shown, styled
+from labkit.ui.widgets.canvas import Canvas, Pointer
+from labkit.ui.widgets.settings import Choice, Control, Rate
+
+STEPS = (10, 30, 100, 300, 1000)
+REPLAY_SECONDS = 2.5
+FRAME_SECONDS = 0.04
+HINT = "Click the surface to start from there. The loss is lowest where the shade is strongest."
+
+
+class Position(Control):
+    """The step up to which the paths are drawn."""
+
+    def __init__(self, board: "RaceBoard") -> None:
+        slider = ipywidgets.IntSlider(description="step", continuous_update=False)
+        slider.layout.max_width = "none"
+        super().__init__(board, slider, lambda lab: (board.step, board.race.steps), board.go_to)
+
+    def _show(self, value: tuple[int, int]) -> None:
+        step, self.widget.max = value
+        self.widget.value = step
+
+
+class RacerRate(Rate):
+    def __init__(self, board: "RaceBoard", label: str) -> None:
+        super().__init__(board)
+        self.race, self.label = board.race, label
+        self.read = lambda lab: self.race.updaters[label].lr
+        self.widget.min = -4
+
+    def _set(self, lab: Any, rate: float) -> None:
+        changed = self.race.updaters[self.label].replace(lr=float(f"{rate:.2g}"))
+        self.race.run(updaters=self.race.updaters | {self.label: changed})
+
+    def _show(self, rate: float | None) -> None:
+        super()._show(rate)
+        # Old versions of ipywidgets read a description as HTML.
+        label = self.label if ipywidgets.__version__ >= "8" else html.escape(self.label)
+        self.widget.description = f"{label}: rate"
+
+
+class RaceBoard(Board):
+    """`step` is how far the paths are drawn."""
+
+    def __init__(self, race: Any) -> None:
+        super().__init__(next(iter(race.labs.values())))
+        self.race, self.step = race, race.steps
+        self._frame: TimerHandle | None = None
+        self.canvas = Canvas(on_click=self._clicked)
+        self.replay = ipywidgets.Button(description="Replay", tooltip="Draw the paths step by step")
+        self.replay.on_click(lambda _: self.do(lambda lab: self._animate(perf_counter())))
+        self.position = Position(self)
+        self.length = Choice(
+            self, "steps", STEPS, lambda lab: race.steps, lambda lab, steps: race.run(steps=steps)
+        )
+        self.surfaces = {**SURFACES, race._surface.name: race._surface}
+        self.surface = Choice(
+            self,
+            "surface",
+            list(self.surfaces),
+            lambda lab: race._surface.name,
+            lambda lab, name: race.run(surface=self.surfaces[name]),
+        )
+        self._whole: list[Chart] = []
+        self.rates: dict[str, Control] = {}
+        self.rate_row = styled(ipywidgets.HBox(), "lk-settings")
+        self.notices = ipywidgets.HTML()
+        top = [styled(self.replay, "lk-play"), self.position.widget]
+        top += [self.length.widget, self.surface.widget]
+        top_row = styled(ipywidgets.HBox(top), "lk-transport")
+        top_row.layout.grid_gap = "16px"
+        self.children = [top_row, self.canvas, self.notices, self.rate_row]
+        self.keep_fresh(self._refresh)
+        self.refresh()
+
+    def __repr__(self) -> str:
+        return "Race()"
+
+    def charts(self) -> list[Chart]:
+        self._whole = self._whole or self.race.charts()
+        return self._whole
+
+    def follow(self) -> None:
+        """The race was run again."""
+        self._whole = []
+        self.surfaces[self.race._surface.name] = self.race._surface
+        self._animate(perf_counter())
+        self.attach(next(iter(self.race.labs.values())))
+
+    def close(self) -> None:
+        self._stop()
+        super().close()
+
+    def _clicked(self, pointer: Pointer) -> None:
+        if pointer.chart == 0:
+            self.do(lambda lab: self._start_at(pointer.x, pointer.y), key="start")
+        else:
+            self.do(partial(self.go_to, step=round(pointer.x)), key="step")
+
+    def _start_at(self, x: float, y: float) -> None:
+        """The new start is shown at once, while the race is being run."""
+        (left, right), (bottom, top) = self.race._surface.bounds
+        start = min(max(x, left), right), min(max(y, bottom), top)
+        self.canvas.draw([self.race._path_chart(start, -1), self.race._loss_chart(0)], hint=HINT)
+        self.race.run(start=start)
+
+    def go_to(self, lab: Any, step: int) -> None:
+        self._stop()
+        self.step = min(max(step, 0), self.race.steps)
+
+    def _stop(self) -> None:
+        if frame := getattr(self, "_frame", None):
+            frame.cancel()
+        self._frame = None
+
+    def _animate(self, began: float) -> None:
+        """Most of a race happens early, so the replay starts slowly and speeds up."""
+        self._stop()
+        share = (perf_counter() - began) / REPLAY_SECONDS
+        if share < 1 and self.canvas.seen:
+            self._frame = self._commands.later(FRAME_SECONDS, partial(self._animate, began))
+        self.step = math.floor(self.race.steps * share**2) if self._frame else self.race.steps
+        self.refresh()
+
+    def _refresh(self) -> None:
+        rated = [
+            label for label, one in self.race.updaters.items() if isinstance(one.lr, int | float)
+        ]
+        if rated != list(self.rates):
+            old, self.rates = self.rates, {label: RacerRate(self, label) for label in rated}
+            self.rate_row.children = [rate.widget for rate in self.rates.values()]
+            for rate in old.values():
+                discard(rate.widget)
+        for control in (self.position, self.length, self.surface, *self.rates.values()):
+            control.refresh()
+        self.canvas.draw(self.race.charts(self.step), hint=HINT)
+        self.notices.value = self.message
+        set_shown(self.notices, bool(self.message))
+        set_shown(self.rate_row, bool(self.rates))

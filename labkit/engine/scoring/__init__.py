@@ -1,1 +1,0 @@
-"""The parts behind `loss`, `weight` and `metrics`. Start reading at `objective.py`."""

@@ -1,1 +1,0 @@
-"""The parts behind the stages from `clip` to `average`. Start reading at `updaters.py`."""

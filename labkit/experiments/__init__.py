@@ -1,1 +1,0 @@
-"""Ways to scale a run or leave with it: sweeps, precision, workers and export."""

@@ -1,0 +1,1 @@
+"""The record of a run: events, history, snapshots, replay and files."""

@@ -1,0 +1,241 @@
+"""State as JSON beside a table of tensors. Code is stored by name, and never as code."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from labkit.engine import schedules, updaters
+from labkit.engine.averaging import Average
+from labkit.engine.clipping import Clip, Normalize
+from labkit.engine.losses import Term
+from labkit.engine.metrics import ModelMetric, WholeSetMetric
+from labkit.engine.patterns import name_of
+from labkit.engine.regularizers import L1, L2, WeightDecay
+from labkit.engine.stages import STAGES
+from labkit.engine.updater import Updater
+from labkit.runtime.edits import Change
+from labkit.runtime.settings import Settings
+from labkit.runtime.torch_optimizer import TorchOptimizer
+
+# The names and the fields of these classes are part of the file format.
+RECORDS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(Average, Clip, Normalize, L1, L2, WeightDecay, Term, ModelMetric, WholeSetMetric, Change),
+        *(schedules.Exponential, schedules.Piecewise, schedules.Cosine, schedules.OneCycle),
+        *(schedules.Warmup, schedules.Scaled),
+    )
+}
+UPDATERS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (updaters.SGD, updaters.Adam, updaters.Adagrad, updaters.Adadelta, updaters.RMSprop)
+}
+
+
+class MissingCode(ValueError):
+    pass
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.code: list[tuple[str, Any]] = []  # each function or object met, with its place
+        self._keys: dict[int, tuple[str, Tensor]] = {}
+
+    def settings(self, settings: Settings) -> dict[str, Any]:
+        fields = vars(settings) | {"stages": dict(settings.stages)}
+        return {name: self.encode(value, name, code=True) for name, value in fields.items()}
+
+    def encode(self, value: Any, place: str, code: bool = False) -> Any:
+        """Lists, strings and finite numbers stand for themselves; the rest is a tagged dict."""
+
+        def inner(part: Any, key: Any) -> Any:
+            return self.encode(part, f"{place}/{key}", code)
+
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, (int, float, str)):
+            return value
+        if isinstance(value, Tensor) and value.layout != torch.strided:
+            layout, entries = str(value.layout).removeprefix("torch."), value.to_sparse().coalesce()
+            return {"sparse": inner([layout, value.shape, entries.indices(), entries.values()], "")}
+        if isinstance(value, Tensor):
+            return {"complex" if value.is_complex() else "tensor": self._key(value, place)}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return {"array": self._key(torch.from_numpy(value.copy()), place)}
+        if isinstance(value, Mapping):
+            return {"dict": [[inner(key, key), inner(part, key)] for key, part in value.items()]}
+        if isinstance(value, (list, tuple, set)):
+            parts = [inner(part, i) for i, part in enumerate(value)]
+            return (
+                parts
+                if isinstance(value, list)
+                else {"set" if isinstance(value, set) else "tuple": parts}
+            )
+        kind = type(value).__name__
+        if RECORDS.get(kind) is type(value):
+            fields = {
+                f.name: inner(getattr(value, f.name), f.name) for f in dataclasses.fields(value)
+            }
+            return {"record": kind, "fields": fields}
+        if UPDATERS.get(kind) is type(value) or type(value) in (Updater, TorchOptimizer):
+            own = (
+                {}
+                if kind in UPDATERS
+                else {"rule": inner(value.rule, "rule"), "state": list(value.state)}
+            )
+            return {"updater": kind, "options": inner(value.options, "options"), **own}
+        if not code:
+            raise TypeError(
+                f"{place} holds a {kind}, which a checkpoint cannot store without pickle. Keep "
+                "state as tensors, arrays, numbers and strings, in lists and dicts."
+            )
+        if STAGES.get(name_of(value)) is value:
+            return {"stage": name_of(value)}
+        if isinstance(value, type) and getattr(torch.optim, name_of(value), None) is value:
+            return {"optimizer": name_of(value)}
+        if _is_torch_loss(value):
+            options = {key: part for key, part in vars(value).items() if not key.startswith("_")}
+            return {
+                "loss": kind,
+                "options": inner(options, ""),
+                "buffers": inner(value._buffers, ""),
+            }
+        self.code.append((place, value))
+        return {"code": name_of(value), "place": place, "digest": _digest(value)}
+
+    def _key(self, tensor: Tensor, place: str) -> str:
+        if id(tensor) not in self._keys:
+            key = place if place not in self.tensors else f"{place}#{len(self.tensors)}"
+            dense = tensor.detach().cpu().resolve_conj()
+            dense = torch.view_as_real(dense) if dense.is_complex() else dense
+            self.tensors[key] = dense.clone(memory_format=torch.contiguous_format)
+            self._keys[id(tensor)] = key, tensor
+        return self._keys[id(tensor)][0]
+
+
+class Decoder:
+    """`known` are the settings of the loading lab, from which functions are taken by name."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], known: list[Settings], built_with: Any
+    ) -> None:
+        self.tensors = tensors
+        collector = Encoder()
+        for settings in known:
+            collector.settings(settings)
+        self.code = [(name_of(item), place, _digest(item), item) for place, item in collector.code]
+        self.original = {(entry["place"], entry["digest"]) for entry in _code_in(built_with)}
+
+    def settings(self, encoded: dict[str, Any]) -> Settings:
+        fields = {name: self.decode(value) for name, value in encoded.items()}
+        fields["stages"] = tuple(fields["stages"].items())
+        return Settings(**fields)
+
+    def decode(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.decode(part) for part in value]
+        if not isinstance(value, dict):
+            return value
+        tag, content = next(iter(value.items()))
+        match tag:
+            case "float":
+                return float(content)
+            case "tensor":
+                return self.tensors[content]
+            case "complex":
+                return torch.view_as_complex(self.tensors[content])
+            case "sparse":
+                layout, shape, indices, values = self.decode(content)
+                with torch.sparse.check_sparse_tensor_invariants():
+                    entries = torch.sparse_coo_tensor(indices, values, shape)
+                return entries.coalesce().to_sparse(layout=getattr(torch, layout))
+            case "array":
+                return self.tensors[content].numpy()
+            case "dict":
+                return {self.decode(key): self.decode(part) for key, part in content}
+            case "tuple" | "set":
+                return (tuple if tag == "tuple" else set)(self.decode(content))
+            case "record":
+                return RECORDS[content](**{k: self.decode(v) for k, v in value["fields"].items()})
+            case "stage":
+                return STAGES[content]
+            case "optimizer":
+                return getattr(torch.optim, content)
+            case "loss":
+                module = getattr(torch.nn.modules.loss, content)()
+                vars(module).update(self.decode(value["options"]))
+                module._buffers.update(self.decode(value["buffers"]))
+                return module
+            case "updater":
+                options = self.decode(value["options"])
+                if content in UPDATERS:
+                    return UPDATERS[content](**options)
+                if content == "TorchOptimizer":
+                    return TorchOptimizer(self.decode(value["rule"]), **options)
+                return Updater(self.decode(value["rule"]), value["state"], **options)
+        return self._find(value["code"], value["place"], value["digest"])
+
+    def _find(self, name: str, place: str, digest: str) -> Any:
+        """The same code in the same place, or else in another; failing that, the same name."""
+        named = [entry for entry in self.code if entry[0] == name]
+        # What was set in the middle of the run is not the namesake that the lab was built with.
+        later = [entry for entry in named if entry[1:3] not in self.original and name != "lambda"]
+        for matches in (
+            [entry for entry in named if entry[1:3] == (place, digest)],
+            [entry for entry in named if entry[1] == place and (place, digest) in self.original],
+            [entry for entry in named if entry[2] == digest],
+            [entry for entry in later if entry[1] == place],
+        ):
+            if matches:
+                return matches[0][3]
+        raise MissingCode(
+            f"The checkpoint uses {name!r} in {place}, and this lab has no such function or "
+            "object. A file holds no code: give it to this lab first, through lk.Lab, lab.set or "
+            "lab.stages."
+        )
+
+
+def _is_torch_loss(value: Any) -> bool:
+    """One of torch's own is all options and tensors, unless it was given a function."""
+    own = type(value).__module__ == torch.nn.modules.loss.__name__
+    return own and not hasattr(value, "distance_function")
+
+
+def _code_in(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and "code" in value:
+        yield value
+    elif isinstance(value, (dict, list)):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _code_in(part)
+
+
+def _digest(item: Any) -> str:
+    """It tells two lambdas apart, within one version of Python."""
+    code = getattr(item, "__code__", None)
+    given = list(getattr(item, "__dict__", {}).values())
+    if isinstance(item, functools.partial):
+        given = [*item.args, *item.keywords.values()]
+    facts: list[Any] = [type(item).__name__, [v for v in given if isinstance(v, (int, float, str))]]
+    if code is not None:
+        cells = [
+            getattr(cell, "cell_contents", None)
+            for cell in item.__closure__ or ()
+            if "empty" not in repr(cell)
+        ]
+        values = [*code.co_consts, *(item.__defaults__ or ()), *cells]
+        plain = [value for value in values if isinstance(value, (int, float, str))]
+        facts = [sys.version_info[:2], code.co_code, code.co_names, plain]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

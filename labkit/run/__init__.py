@@ -1,1 +1,0 @@
-"""The runner that walks the stages; history, snapshots, checkpoints and callbacks."""

@@ -1,0 +1,66 @@
+"""The averaged parameters of a lab, and computing with other values in place of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.data.trees import copy_tree
+from labkit.engine.averaging import Average
+from labkit.engine.values import no_grad, widen
+
+
+class Averages:
+    """The averages of the parameters that train, or have trained."""
+
+    def __init__(self, rule: Average | None, parameters: Mapping[str, Tensor], names: Any) -> None:
+        self.rule, self.parameters, self.names = rule, parameters, names
+        self.start()
+
+    def start(self) -> None:
+        self.load_state_dict({"count": 0, "values": {}})
+
+    def update(self) -> dict[str, Tensor]:
+        if self.rule is not None and self.values:
+            self.count += 1
+            with no_grad():
+                parameters = [widen(self.parameters[name]) for name in self.values]
+                share = 1 - self.rule._kept(self.count)
+                torch._foreach_lerp_(list(self.values.values()), parameters, share)
+        return self.values
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Have the model compute with the averages for a while."""
+        with standing_in(self.parameters, self.values if self.count else {}):
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "values": copy_tree(self.values)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.count: int = 0 if self.rule is None else state["count"]
+        self.values: dict[str, Tensor] = {}
+        for name, parameter in self.parameters.items() if self.rule else ():
+            kept = state["values"].get(name)
+            if kept is not None or name in self.names:
+                self.values[name] = widen(parameter.detach()).clone()
+                if kept is not None and kept.shape == parameter.shape:
+                    self.values[name].copy_(kept)
+
+
+@contextmanager
+def standing_in(parameters: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> Iterator[None]:
+    """Point parameters at other memory, then back at their own, which is never written."""
+    own = {name: parameters[name].data for name in values}
+    try:
+        for name, value in values.items():
+            parameters[name].data = value.to(own[name].dtype)
+        yield
+    finally:
+        for name, data in own.items():
+            parameters[name].data = data

@@ -1,0 +1,100 @@
+"""A block: the parameters that share an updater, a dtype and a device."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.engine.flat import Flat, Member, working_dtype
+from labkit.engine.updater import State, Updater
+
+
+class Block:
+    """`range` is its place in the flat gradient, and `state_range` in the flat state.
+
+    `state` has a flat tensor per name, and `counts` the number of updates of each member.
+    """
+
+    def __init__(self, updater: Updater, members: list[Member], buffer: int) -> None:
+        self.updater, self.members, self.buffer = updater, members, buffer
+        self.range = range(members[0].start, members[-1].stop)
+        self.dtype, self.device = members[0].parameter.dtype, members[0].parameter.device
+        self.counts = dict.fromkeys((member.name for member in members), 0)
+        self.state: dict[str, Tensor] = {}
+        self.state_range = range(0)
+        self._member_views: dict[str, dict[str, Tensor]] = {}
+        self._views: dict[tuple[Any, ...], tuple[Tensor, State]] = {}
+
+    @property
+    def state_size(self) -> int:
+        return len(self.range) * len(self.updater.state)
+
+    def take_state(self, flat_state: Tensor, start: int) -> None:
+        self.state_range = range(start, start + self.state_size)
+        rows = flat_state[start : self.state_range.stop].view(-1, len(self.range))
+        self.state = dict(zip(self.updater.state, rows))
+
+    def update(self, gradients: Flat, updates: Flat, options: dict[str, Any]) -> None:
+        """Run the updater once; or, if some members sat out, once per stretch of equal counts."""
+        counts = self.counts
+        if gradients.whole and len(set(counts.values())) == 1:
+            count = counts[self.members[0].name] + 1
+            self._run(self.range.start, self.range.stop, count, gradients, updates, options)
+            self.counts = dict.fromkeys(counts, count)
+            return
+        for count, group in itertools.groupby(
+            self.members, lambda member: counts[member.name] + 1 if member.name in gradients else 0
+        ):
+            if count:
+                stretch = list(group)
+                self._run(stretch[0].start, stretch[-1].stop, count, gradients, updates, options)
+                self.counts = {**self.counts, **{member.name: count for member in stretch}}
+
+    def _run(
+        self, start: int, stop: int, t: int, gradients: Flat, updates: Flat, options: dict[str, Any]
+    ) -> None:
+        source = gradients.buffers[self.buffer]
+        key = (id(source), start, stop)
+        if key not in self._views:
+            own = slice(start - self.range.start, stop - self.range.start)
+            tensors = {name: flat[own] for name, flat in self.state.items()}
+            out = updates.buffers[self.buffer][start:stop]
+            self._views[key] = source[start:stop], State(**tensors, out=out)
+        gradient, state = self._views[key]
+        self.follow_rule(gradient, state, t, options)
+
+    def follow_rule(self, gradient: Tensor, state: State, t: int, options: dict[str, Any]) -> None:
+        """Leave update number `t` in `state.out`."""
+        vars(state)["t"] = t
+        if "maximize" not in options and self.updater._options.get("maximize"):
+            gradient = -gradient
+        update = self.updater.rule(gradient, state, **options)
+        if update is not state.out:
+            if not isinstance(update, Tensor) or update.shape != gradient.shape:
+                came = tuple(update.shape) if isinstance(update, Tensor) else type(update).__name__
+                raise ValueError(
+                    f"The updater {self.updater.name!r} returned {came}, but must return the "
+                    f"update: a tensor in the shape of the gradient, {tuple(gradient.shape)}."
+                )
+            state.out.copy_(update.detach())
+
+    def state_of(self, member: Member) -> dict[str, Any]:
+        """One member's state, as views in its own shape, and its count `t`."""
+        if member.name not in self._member_views:
+            views = {name: member.view(flat, self.range.start) for name, flat in self.state.items()}
+            self._member_views[member.name] = views
+        return {**self._member_views[member.name], "t": self.counts[member.name]}
+
+    def load_state(self, member: Member, state: dict[str, Any]) -> None:
+        """Take over a member's state. What is not given starts from zero."""
+        self.counts[member.name] = state.get("t", 0)
+        for name, flat in self.state.items():
+            view = member.view(flat, self.range.start)
+            view.copy_(state[name]) if name in state else view.zero_()
+
+    def empty(self, size: int) -> Tensor:
+        dtype = working_dtype(self.members[0].parameter)
+        return torch.zeros(size, dtype=dtype, device=self.device)

@@ -1,0 +1,160 @@
+"""Evaluating and predicting, in a way that leaves no trace on the run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from labkit.data.batches import Batch, as_tensors, count_rows, take_rows
+from labkit.data.cursors import Cursor, open_cursor
+from labkit.data.data import Data, as_data
+from labkit.data.streams import Streams, derive_seed
+from labkit.data.trees import copy_tree, join_trees, leaves, map_tree
+from labkit.engine.metrics import higher_is_better
+from labkit.engine.model import call_model
+from labkit.engine.values import careful
+from labkit.runtime.executor import name_the_stage
+from labkit.runtime.metrics import numbers_in
+from labkit.runtime.tally import Row, Tally, figures_of
+
+PREDICTED_AT_ONCE = 256
+T = TypeVar("T")
+
+
+@contextmanager
+def looking(trainer: Any, averaged: bool) -> Iterator[None]:
+    """Eval mode, no gradients, and a random stream that is the same every time."""
+    parts, engine = trainer.parts, trainer.engine
+    modes = {name: module.training for name, module in parts.modules.items()}
+    buffers, kept = parts.copy_buffers(), trainer.kept()
+    streams = Streams(derive_seed("evaluation", trainer.settings.seed), engine.device)
+    try:
+        with streams, engine.averages.in_place() if averaged else nullcontext():
+            with torch.no_grad(), careful():
+                trainer.model.eval()
+                with trainer.interrupts.allowed():
+                    yield
+    finally:
+        trainer.model.train(modes[""])
+        parts.set_modes(modes)
+        parts.put(buffers)
+        trainer.load_kept(kept)
+
+
+def evaluate(trainer: Any, data: Data | None, averaged: bool, together: bool = False) -> Row:
+    """Walk the stages from `feed` to `metrics` over all the data. `together`: with all workers."""
+    with looking(trainer, averaged):
+        row = _differentiating_if_needed(lambda: _tally(trainer, data, together)).result()
+        metrics = trainer.engine.metrics
+        for metric in metrics.of_model:
+            for key, value in numbers_in(metric.fn(trainer.model, data), metric.name).items():
+                name = stem = metric.name if key is None else key
+                for number in range(1, len(row) + 1):
+                    name = f"{stem}_{number}" if name in row else name
+                row[name] = value
+                metrics.model_columns[name] = higher_is_better(metric)
+    return row
+
+
+def _differentiating_if_needed(run: Callable[[], T]) -> T:
+    """Run with no graph, or with one where the model or a term turns out to differentiate."""
+    try:
+        return run()
+    except RuntimeError as error:
+        if not re.search("requires?[ _]grad", str(error)):
+            raise
+    with torch.enable_grad():
+        return run()
+
+
+def _tally(trainer: Any, data: Data | None, together: bool) -> Tally:
+    tally, plan = Tally(), trainer.plan[: trainer.names.index("metrics") + 1]
+    for batch in trainer.evaluation_batches(_cursor(trainer, data), together):
+        step = trainer.engine.new_step(trainer.iteration, trainer.epoch, lambda b=batch: b, False)
+        step._together = together
+        try:
+            with torch.enable_grad() if trainer.engine.metrics.needs_graph else nullcontext():
+                for name, stage in plan:
+                    stage(step)
+                    step.stage = name
+        except Exception as error:
+            name_the_stage(error, step, trainer.names)
+            raise
+        tally.add(figures_of(step, bool(trainer.custom)))
+        tally.feed(step)
+    return tally
+
+
+def _cursor(trainer: Any, data: Data | None) -> Cursor:
+    """That of the validation data is kept: it holds the arrays on the device."""
+    if data is not None and trainer.data is not None and data is trainer.data.validation:
+        kept = trainer.evaluation_cursors
+        cursor: Cursor = kept.get(id(data)) or kept.setdefault(id(data), open_cursor(data))
+    else:
+        cursor = open_cursor(data)
+    cursor.device, cursor.dtype = trainer.engine.device, trainer.engine.dtype
+    return cursor
+
+
+def predict(trainer: Any, x: Any, averaged: bool) -> Any:
+    def call(inputs: Any) -> Any:
+        # A model may write to its input, or return it or a parameter, which must not be handed out.
+        return copy_tree(
+            _differentiating_if_needed(lambda: call_model(trainer.model, copy_tree(inputs)))
+        )
+
+    parts, lone, full = [], [], None  # `full` is the output for a batch of several rows
+    with looking(trainer, averaged):
+        for inputs in _inputs(trainer, x):
+            parts.append(call(inputs))
+            lone.append(count_rows(inputs) == 1)
+            full = full if lone[-1] else parts[-1]
+        if full is None and len(parts) > 1:
+            with suppress(Exception):  # the model may take no more than one row
+                full = call(join_trees([inputs, inputs]))
+    if not parts:
+        raise ValueError("There is nothing to predict: the loader gave no batch.")
+    if full is not None:
+        parts = [_unsqueezed(part, full) if one else part for part, one in zip(parts, lone)]
+    if len({tuple(tensor.shape[1:] for tensor in leaves(part)) for part in parts}) > 1:
+        raise ValueError(
+            "The outputs differ in shape from batch to batch, so they cannot be joined. Call "
+            "predict on one batch at a time, or pad all batches to one length."
+        )
+    return parts[0] if len(parts) == 1 else join_trees(parts)
+
+
+def _unsqueezed(part: Any, full: Any) -> Any:
+    """The output for a lone row, with the axes that a `squeeze()` took and `full` still has."""
+    others = leaves(full)
+
+    def restore(tensor: torch.Tensor) -> torch.Tensor:
+        other = next(others, tensor)
+        squeezed = tensor.ndim < other.ndim and tensor.numel() == other.shape[1:].numel()
+        return tensor.reshape(1, *other.shape[1:]) if squeezed else tensor
+
+    return map_tree(restore, part)
+
+
+def _inputs(trainer: Any, x: Any) -> Iterator[Any]:
+    engine, cursor = trainer.engine, trainer.cursor
+    if isinstance(x, (Data, Dataset, DataLoader)):
+        yield from (batch.x for batch in _cursor(trainer, as_data(x)).every_batch())
+        return
+    packed = isinstance(x, torch.nn.utils.rnn.PackedSequence)
+    x = x if packed else as_tensors(x, "x")
+    lengths = {len(tensor) if tensor.ndim else 0 for tensor in leaves(x)}
+    rows = lengths.pop() if len(lengths) == 1 else 0
+    trained_on = [tensor.ndim for tensor in leaves(trainer.data and trainer.data.x)]
+    if trained_on and sorted(trained_on) != sorted(tensor.ndim for tensor in leaves(x)):
+        rows = 0  # one sample with no batch axis must not be cut
+    # Only of arrays is it known that the rows lie along the first axis.
+    size = trainer.settings.micro_batch or max(cursor.batch_size or rows, PREDICTED_AT_ONCE)
+    for start in range(0, max(rows, 1), size):
+        part = take_rows(x, slice(start, start + size), rows) if rows > size else x
+        yield Batch(part).to(engine.device, engine.dtype).x

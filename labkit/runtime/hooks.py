@@ -1,0 +1,89 @@
+"""Watchers, which read a step, and callbacks, which run between steps."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from labkit.engine.patterns import name_of
+from labkit.runtime.inspection import Inspection
+from labkit.runtime.state import Trainer
+
+
+@dataclass(eq=False)
+class Handle:
+    """What `watch` and `every` return. `remove()` takes the function off the lab."""
+
+    _function: Callable[[Any], Any]
+    _when: str  # a stage, "steps" or "epochs"
+    _every: int
+    _among: list[Handle] = field(default_factory=list)
+
+    def remove(self) -> None:
+        if self in self._among:
+            self._among.remove(self)
+
+    def __repr__(self) -> str:
+        when = f"every {self._every} {self._when}"
+        if self._when not in ("steps", "epochs"):
+            when = f"watching {self._when!r}"
+        return f"<{name_of(self._function)}, {when}>"
+
+
+def add_hook(among: list[Handle], function: Any, when: str, every: int, by_stage: bool) -> Handle:
+    """A function of the same name gives way, so that a cell can be run again."""
+    if not callable(function):
+        raise TypeError(f"A function is expected, not a {type(function).__name__}.")
+    handle, key = Handle(function, when, every, among), _identity(function)
+    for i, other in enumerate(among):
+        if key and key == _identity(other._function) and (not by_stage or other._when == when):
+            among[i] = handle
+            return handle
+    among.append(handle)
+    return handle
+
+
+def look(trainer: Trainer, function: Callable[[Any], Any], shown: Any) -> Any:
+    """Call the user's function so that it cannot disturb the run, even by calling the model."""
+    parts, interrupts = trainer.parts, trainer.interrupts
+    was_open, interrupts.open = interrupts.open, False
+    buffers = parts.copy_buffers()
+    try:
+        with trainer.streams.aside(), interrupts.allowed() if was_open else nullcontext():
+            return function(shown)
+    finally:
+        parts.put(buffers)
+        parts.set_modes(parts.modes)
+        interrupts.open = was_open
+
+
+def call_watchers(
+    trainer: Trainer, watchers: list[Handle], stage: str, inspection: Inspection
+) -> bool:
+    """Call those that are due, and tell whether they wrote to the model's parameters."""
+    shown = inspection.shown
+    due = [w for w in watchers if w._when == stage and shown.iteration % w._every == 0]
+    if not due:
+        return False
+    parameters, stamps = trainer.parts.parameters.values(), inspection.stamps()
+    versions = [parameter._version for parameter in parameters]
+    for watcher in due:
+        look(trainer, watcher._function, shown)
+    if touched := inspection.touched(stamps):
+        trainer.engine.warn_once(
+            "watcher",
+            f"A watcher changed step.{touched[0]}, which has no effect on training: watchers read "
+            f"a copy. To write, use lab.stages.insert_after({stage!r}, fn).",
+        )
+    return versions != [parameter._version for parameter in parameters]
+
+
+def _identity(function: Any) -> Any:
+    """None for what has no name of its own, such as a lambda."""
+    if inspect.isbuiltin(function) and not inspect.ismodule(function.__self__):
+        return id(function.__self__), function.__name__  # the `append` of one list
+    name = name_of(function)
+    return None if name == "lambda" else (name, getattr(function, "_purpose", None))

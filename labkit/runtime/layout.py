@@ -1,0 +1,128 @@
+"""Which parameter lies where: the blocks, and the flat buffers that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.data.trees import copy_tree
+from labkit.engine.flat import Flat, Member
+from labkit.engine.patterns import unknown
+from labkit.engine.updater import Updater
+from labkit.runtime.blocks import Block
+from labkit.runtime.torch_optimizer import TorchBlock, TorchOptimizer
+
+MOST_CACHED = 256  # a model that routes its rows may use other parameters in every step
+
+
+class Layout:
+    def __init__(self, parameters: Mapping[str, Tensor], updaters: Mapping[str, Updater]) -> None:
+        groups: dict[tuple[Any, ...], list[str]] = {}
+        for name, updater in updaters.items():
+            parameter = parameters[name]
+            groups.setdefault((updater, parameter.dtype, parameter.device), []).append(name)
+
+        kinds = list(dict.fromkeys(key[1:] for key in groups))  # a buffer per dtype and device
+        self.sizes = [0] * len(kinds)
+        self.blocks: list[Block] = []
+        for (updater, *kind), names in groups.items():
+            buffer, members = kinds.index(tuple(kind)), []
+            for name in names:
+                start, parameter = self.sizes[buffer], parameters[name]
+                self.sizes[buffer] += parameter.numel() * (2 if parameter.is_complex() else 1)
+                members.append(Member(name, parameter, start, self.sizes[buffer]))
+            block_type = TorchBlock if isinstance(updater, TorchOptimizer) else Block
+            self.blocks.append(block_type(updater, members, buffer))
+
+        self._by_buffer = [[b for b in self.blocks if b.buffer == i] for i in range(len(kinds))]
+        for blocks in self._by_buffer:
+            flat_state, start = blocks[0].empty(sum(block.state_size for block in blocks)), 0
+            for block in blocks:
+                block.take_state(flat_state, start)
+                start += block.state_size
+
+        self.block_of = {m.name: block for block in self.blocks for m in block.members}
+        members_by_name = {m.name: m for block in self.blocks for m in block.members}
+        self.members = {name: members_by_name[name] for name in updaters}
+        self.names = tuple(self.members)
+        self.resting: dict[str, dict[str, Any]] = {}  # state of parameters that are frozen now
+        self._buffers: dict[str, list[Tensor]] = {}
+        self._flats: dict[tuple[str, tuple[str, ...]], Flat] = {}
+
+    def buffer(self, field: str, names: tuple[str, ...]) -> Flat:
+        """The views of these parameters in a field's buffer, which every step uses again."""
+        flat = self._flats.get((field, names))
+        if flat is None:
+            if field not in self._buffers:
+                pairs = zip(self._by_buffer, self.sizes)
+                self._buffers[field] = [blocks[0].empty(size) for blocks, size in pairs]
+            if len(self._flats) > MOST_CACHED:
+                self._flats.clear()
+            flat = self._flats[field, names] = Flat(self, self._buffers[field], names)
+        return flat
+
+    def gather(self, field: str, tensors: Mapping[str, Tensor]) -> Flat:
+        """Copy tensors, in the order of the parameters, into a field's buffer."""
+        flat = self.buffer(field, tuple(tensors))
+        if flat:
+            dense = [t.to_dense() if t.is_sparse else t for t in tensors.values()]
+            torch._foreach_copy_(flat.views, dense)
+        return flat
+
+    def checked(self, name: str, value: Any) -> Tensor:
+        """A copy of what the user gave for a parameter, if it fits."""
+        shape = self.members[name].parameter.shape
+        value = torch.as_tensor(value).detach().to_dense()
+        if value.shape != shape:
+            raise ValueError(
+                f"The value for {name!r} has the shape {tuple(value.shape)}, but must have that "
+                f"of the parameter, {tuple(shape)}."
+            )
+        return value.clone()
+
+    def adopt(self, field: str, given: Any, known: Mapping[str, Tensor]) -> Flat:
+        """Gather a dict that the user made. None, or a missing name, leaves a parameter alone."""
+        if not isinstance(given, Mapping):
+            raise TypeError(
+                f"step.{field} must be a dict of tensors by parameter name, "
+                f"not a {type(given).__name__}."
+            )
+        for name in given:
+            if name not in known:
+                raise unknown("parameter", name, known)
+        names = (name for name in self.names if given.get(name) is not None)
+        return self.gather(field, {name: self.checked(name, given[name]) for name in names})
+
+    def states(self) -> dict[str, dict[str, Any]]:
+        """Views of each member's updater state, by name."""
+        return {name: self.block_of[name].state_of(member) for name, member in self.members.items()}
+
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        """A copy of the state of each parameter that has had an update, by name."""
+        states = dict(self.resting)
+        for name, member in self.members.items():
+            block = self.block_of[name]
+            if block.counts[name]:
+                state = copy_tree(block.state_of(member))
+                shape = tuple(member.parameter.shape)
+                states[name] = {"rule": rule_of(block.updater), "shape": shape, "state": state}
+        return states
+
+    def load_state_dict(self, states: Mapping[str, dict[str, Any]]) -> None:
+        """State follows a parameter's name, as long as its rule and its shape are the same."""
+        self.resting = {name: kept for name, kept in states.items() if name not in self.members}
+        for name, member in self.members.items():
+            block, kept = self.block_of[name], states.get(name, {})
+            fits = kept.get("rule") == rule_of(block.updater)
+            fits = fits and kept["shape"] == tuple(member.parameter.shape)
+            block.load_state(member, kept["state"] if fits else {})
+
+
+def rule_of(updater: Updater) -> str:
+    rule = f"{type(updater).__name__} {updater.name}"
+    if isinstance(updater, TorchOptimizer):  # a flag such as amsgrad changes what torch keeps
+        rule += "".join(f" {key}" for key, value in updater.options.items() if value is True)
+    return rule

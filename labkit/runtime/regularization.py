@@ -1,0 +1,86 @@
+"""A lab's regularizers, bound to the parameters that they were pointed at."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.engine.flat import Flat
+from labkit.engine.patterns import choose
+from labkit.engine.regularizers import Regularizer, WeightDecay
+from labkit.engine.schedules import value_at
+from labkit.engine.step import Step
+from labkit.engine.updater import Updater
+from labkit.engine.values import no_grad, widen
+from labkit.runtime.layout import MOST_CACHED, Layout
+
+
+class Regularization:
+    """A lab's regularizers, each with the parameters that it was pointed at."""
+
+    def __init__(
+        self, parts: Sequence[Regularizer], layout: Layout, aliases: Mapping[str, str], zero: Tensor
+    ) -> None:
+        self.layout, self.zero = layout, zero
+        self.penalties: list[tuple[Any, set[str]]] = []
+        self.decays: list[tuple[Any, set[str]]] = []
+        for part in parts:
+            if part.on is None:
+                names = {n for n, member in layout.members.items() if member.parameter.ndim > 1}
+            else:
+                names = choose(part.on, aliases, f"{type(part).__name__}(on=...)")
+            (self.decays if isinstance(part, WeightDecay) else self.penalties).append((part, names))
+        self._chosen: dict[tuple[Any, ...], list[Any]] = {}
+
+    def penalty(self, step: Step, trained: Sequence[str]) -> Tensor:
+        """The reported penalty. It has no graph: `regularize` adds its gradient by formula."""
+        total = self.zero
+        if self.penalties:
+            for part, names in self.penalties:
+                chosen = [step.parameters[name] for name in trained if name in names]
+                k = value_at(part.coefficient, step.iteration, step.epoch)
+                if chosen and k:
+                    with no_grad():
+                        total = part._add_penalty(total, list(map(widen, chosen)), k)
+        return total
+
+    def regularize(self, gradients: Flat, step: Step) -> Flat:
+        if not self.penalties:
+            return gradients
+        gradients = gradients.copy_to("regularized")
+        with no_grad():
+            for part, names in self.penalties:
+                k = value_at(part.coefficient, step.iteration, step.epoch)
+                for _, views, parameters in self._by_block(gradients, names):
+                    torch._foreach_add_(views, [part._slope(p) for p in parameters], alpha=k)
+        return gradients
+
+    def decay(
+        self, updates: Flat, step: Step, options_of: Callable[[Updater, Step], dict[str, Any]]
+    ) -> Flat:
+        if not self.decays:
+            return updates
+        updates = updates.copy_to("decayed")
+        with no_grad():
+            for part, names in self.decays:
+                k = value_at(part.coefficient, step.iteration, step.epoch)
+                for block, views, parameters in self._by_block(updates, names):
+                    options = options_of(block.updater, step) if part.apply_lr else {}
+                    torch._foreach_add_(views, parameters, alpha=k * options.get("lr", 1))
+        return updates
+
+    def _by_block(self, flat: Flat, names: set[str]) -> list[Any]:
+        """For each block, the views and the parameters that are both chosen and in this step."""
+        key = (id(flat.buffers), flat.names, id(names))
+        if key not in self._chosen:
+            if len(self._chosen) > MOST_CACHED:
+                self._chosen.clear()
+            self._chosen[key] = [
+                (block, [flat[m.name] for m in members], [m.parameter for m in members])
+                for block in self.layout.blocks
+                if (members := [m for m in block.members if m.name in names and m.name in flat])
+            ]
+        return self._chosen[key]

@@ -1,0 +1,166 @@
+"""The training settings of a lab, as one value that is replaced and never changed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from labkit.data.data import whole_number
+from labkit.engine.averaging import Average
+from labkit.engine.clipping import Clip, Normalize
+from labkit.engine.patterns import unknown
+from labkit.engine.regularizers import Regularizer
+from labkit.engine.schedules import Scaled, Scheduled, base_of, check_number, has_base, peak_of
+from labkit.engine.stages import STAGES, Stage
+from labkit.engine.updater import Updater
+from labkit.engine.updaters import Adam
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    loss: Any
+    loss_weights: Any = None
+    class_weight: Any = None
+    reduction: str = "weighted_mean"
+    metrics: Any = ()
+    weighted_metrics: Any = ()
+    updater: Any = Adam()
+    regularization: Any = ()
+    clip: Any = None
+    train_only: Any = None
+    average: Average | None = None
+    check_every: int | None = None
+    micro_batch: int | None = None
+    precision: str | None = None
+    batch_size: int | None = None
+    seed: int = 0
+    lr: Scheduled | None = None  # kept apart from the updaters, so that 0 loses no ratio
+    stages: tuple[tuple[str, Stage], ...] = tuple(STAGES.items())
+
+    def __post_init__(self) -> None:
+        for updater in self.given_updaters().values():
+            _expect(updater, "updater", Updater, "lk.Adam(1e-3), or a dict of such by pattern")
+        for part in self.regularization:
+            _expect(part, "regularization", Regularizer, "lk.L2(1e-4), or a list of such")
+        _expect(self.clip, "clip", Clip | Normalize | None, "lk.Clip(norm=1.0)")
+        _expect(self.average, "average", Average | None, "lk.Average(0.999)")
+        for name, least in (("check_every", 0), ("micro_batch", 1), ("batch_size", 1)):
+            if getattr(self, name) is not None:
+                whole_number(getattr(self, name), name, least)
+        if whole_number(self.seed, "seed", 0) >= 2**64:
+            raise ValueError(f"seed must be below 2**64, as torch needs it, not {self.seed}.")
+        if self.lr is not None:
+            check_number(self.lr, "lr")
+            if self._first_rate() is None:
+                raise ValueError("lr cannot be set: no updater here has an option called lr.")
+
+    @classmethod
+    def of(cls, **given: Any) -> Settings:
+        return cls(**_tidy(given))
+
+    def changed(self, **changes: Any) -> Settings:
+        names = [field.name for field in dataclasses.fields(self)]
+        for name in changes:
+            if name not in names:
+                raise unknown("setting", name, [*names[:-1], "device", "snapshot_bytes"])
+        if "updater" in changes:
+            changes = {"lr": None, **changes}
+        elif callable(self.lr) and isinstance(changes.get("lr"), Real):  # it is scaled, not lost
+            scaled = self.lr if isinstance(self.lr, Scaled) else None
+            schedule, old = (scaled.value, scaled.old) if scaled else (self.lr, base_of(self.lr))
+            changes["lr"] = _rescaled(schedule, old, changes["lr"])
+        return dataclasses.replace(self, **_tidy(changes))
+
+    def with_peak_as_base(self, past: Sequence[tuple[int, int]]) -> Settings:
+        """These settings, ready for a new `lr`: a plain function gets its peak as its base."""
+
+        def based(rate: Scheduled) -> Scheduled:
+            if isinstance(rate, Scaled) and not callable(rate.new):
+                rate = rate.value  # it got one before, and may have risen since
+            peak = peak_of(rate, past)
+            return Scaled(rate, peak, peak) if peak else rate
+
+        if self.lr is not None and not has_base(self.lr):
+            return dataclasses.replace(self, lr=based(self.lr))
+        updaters = dict(self.given_updaters())
+        first = next((pattern for pattern, u in updaters.items() if u.lr is not None), None)
+        if first is None or has_base(rate := updaters[first].lr):
+            return self
+        updaters[first] = updaters[first].replace(lr=based(rate))
+        updater = updaters if isinstance(self.updater, Mapping) else updaters["*"]
+        return dataclasses.replace(self, updater=updater)
+
+    def differs_in_objective(self, other: Settings) -> bool:
+        names = ["loss", "class_weight", "metrics", "weighted_metrics"]
+        if isinstance(self.loss_weights, (Mapping, list, tuple)):
+            names += ["loss_weights"] * (_keys(self.loss_weights) != _keys(other.loss_weights))
+        return any(getattr(self, name) is not getattr(other, name) for name in names)
+
+    def given_updaters(self) -> Mapping[Any, Updater]:
+        return self.updater if isinstance(self.updater, Mapping) else {"*": self.updater}
+
+    def updaters(self) -> dict[Any, Updater]:
+        """The updaters by pattern, with every rate scaled so that the first base rate is `lr`."""
+        updaters = dict(self.given_updaters())
+        if self.lr is not None:
+            old = base_of(self._first_rate() or 0)
+            for pattern, updater in updaters.items():
+                if updater.lr is not None:
+                    updaters[pattern] = updater.replace(lr=_rescaled(updater.lr, old, self.lr))
+        return updaters
+
+    def _first_rate(self) -> Scheduled | None:
+        return next((u.lr for u in self.given_updaters().values() if u.lr is not None), None)
+
+
+def _keys(value: Any) -> Any:
+    return (
+        set(value)
+        if isinstance(value, Mapping)
+        else isinstance(value, (list, tuple)) and len(value)
+    )
+
+
+def _rescaled(rate: Scheduled, old: float, new: Scheduled) -> Scheduled:
+    if old == 0:
+        if callable(rate) or rate:
+            raise ValueError(
+                "lr scales every rate by new / old, but the first updater's rate starts at 0. "
+                "Set the updater itself: lab.set(updater=...)."
+            )
+        return new
+    if callable(rate) or callable(new):
+        return new if rate == old else Scaled(rate, old, new)
+    return rate / old * new
+
+
+def _tidy(given: dict[str, Any]) -> dict[str, Any]:
+    """Lists and dicts are copied, so that the user's later changes to them do not reach in."""
+
+    def own(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: own(part) for key, part in value.items()}
+        if isinstance(value, (torch.Tensor, np.generic)) and value.ndim == 0:
+            return value.item()
+        return [own(part) for part in value] if isinstance(value, list) else value
+
+    given = {name: own(value) for name, value in given.items()}
+    if "regularization" in given:
+        parts = given["regularization"]
+        listed = parts if isinstance(parts, (list, tuple)) else [] if parts is None else [parts]
+        given["regularization"] = tuple(listed)
+    return given
+
+
+def _expect(value: Any, setting: str, kind: Any, example: str) -> None:
+    if not isinstance(value, kind):
+        came = repr(value) if isinstance(value, (str, int, float)) else type(value).__name__
+        if isinstance(value, torch.optim.Optimizer):
+            example += f". For torch's own, write lk.TorchOptimizer(torch.optim.{came}, lr=...)"
+        raise TypeError(f"{setting} got {came}, but takes something like {example}.")

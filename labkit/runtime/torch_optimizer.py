@@ -1,0 +1,107 @@
+"""Any class of `torch.optim` as an updater."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from labkit.engine.flat import Flat, Member
+from labkit.engine.schedules import check_number
+from labkit.engine.updater import Updater
+from labkit.runtime.blocks import Block
+
+
+class TorchOptimizer(Updater):
+    """A `torch.optim` class and its options. Any option may be a schedule.
+
+    The optimizer steps a copy of the parameters, and the difference is the update. So the update
+    is shown, and decay, averaging, rewinding and saving work as for any updater.
+
+    >>> lk.TorchOptimizer(torch.optim.NAdam, lr=1e-3).name
+    'NAdam'
+    """
+
+    def __init__(self, cls: type[torch.optim.Optimizer], **options: Any) -> None:
+        if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
+            raise TypeError(
+                f"TorchOptimizer takes the class, not a {type(cls).__name__} object: "
+                "lk.TorchOptimizer(torch.optim.NAdam, lr=1e-3)."
+            )
+        rate = inspect.signature(cls).parameters.get("lr")
+        if rate is not None and isinstance(rate.default, (int, float)):
+            options = {"lr": rate.default, **options}
+        super().__init__(cls, **options)
+
+    @property
+    def name(self) -> str:
+        return self.rule.__name__
+
+    @property
+    def formula(self) -> str:
+        return f"u = p - (p after a step of {self.name})"
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(self.rule, **{**self._options, **changes})  # type: ignore[arg-type]
+
+    def _check(self) -> None:
+        closure = inspect.signature(self.rule.step).parameters.get("closure")  # type: ignore[attr-defined]
+        if closure is not None and closure.default is closure.empty:
+            raise ValueError(
+                f"{self.name} computes the loss again within its step, but an updater gets one "
+                "gradient. Choose an optimizer that needs no closure."
+            )
+        if "lr" in self._options:
+            check_number(self.lr, "lr")
+
+
+class TorchBlock(Block):
+    def __init__(self, updater: Updater, members: list[Member], buffer: int) -> None:
+        super().__init__(updater, members, buffer)
+        self.copies = {
+            member.name: torch.empty_like(
+                member.parameter, dtype=torch.promote_types(self.dtype, torch.float32)
+            ).contiguous()
+            for member in members
+        }
+        self.optimizer = updater.rule(list(self.copies.values()), **updater._at(0, 0))
+        self._fresh = {name: copy.deepcopy(self._state(name)) for name in self.copies}
+
+    def update(self, gradients: Flat, updates: Flat, options: dict[str, Any]) -> None:
+        active = [member for member in self.members if member.name in gradients]
+        with torch.no_grad():
+            for member in active:
+                gradient = gradients[member.name]
+                if isinstance(self.optimizer, torch.optim.SparseAdam):
+                    gradient = gradient.to_sparse(1)
+                self.copies[member.name].copy_(member.parameter).grad = gradient
+            self.optimizer.param_groups[0].update(options)
+            try:
+                self.optimizer.step()
+            finally:
+                self.optimizer.zero_grad()
+            for member in active:
+                torch.sub(member.parameter, self.copies[member.name], out=updates[member.name])
+                self.counts[member.name] += 1
+
+    def state_of(self, member: Member) -> dict[str, Any]:
+        return {**self._state(member.name), "t": self.counts[member.name]}
+
+    def load_state(self, member: Member, state: dict[str, Any]) -> None:
+        own = self.copies[member.name]
+
+        def adopt(key: str, value: Any) -> Any:
+            if isinstance(value, Tensor) and key != "step" and (value.ndim or not own.ndim):
+                return value.to(own.device, own.dtype, copy=True)
+            return copy.deepcopy(value)
+
+        self.counts[member.name] = state.get("t", 0)
+        kept = {key: value for key, value in state.items() if key != "t"}
+        kept = kept or self._fresh[member.name]
+        self.optimizer.state[own] = {key: adopt(key, value) for key, value in kept.items()}
+
+    def _state(self, name: str) -> dict[str, Any]:
+        return self.optimizer.state.get(self.copies[name], {})

@@ -1,0 +1,1 @@
+"""Panels, and the widgets that show them."""

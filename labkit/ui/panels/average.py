@@ -1,0 +1,55 @@
+"""The average stage: the averaged parameters against the raw ones, on held-out rows."""
+
+from __future__ import annotations
+
+from functools import partial
+from time import process_time
+from typing import Any
+
+from labkit.charts import Chart
+from labkit.journal.view import Run
+from labkit.ui.panels import by_layer, verdicts
+from labkit.ui.panels.curves import title_of
+from labkit.ui.panels.panel import NothingToShow
+from labkit.ui.panels.steps import trail_of
+from labkit.ui.panels.timeline import needs_log
+
+MOST_ROWS = 2048
+SAMPLES = 24
+MOST_FIGURES = 3
+
+
+def average(lab: Run) -> list[Chart]:
+    """The average lags at first. Once training only jitters, it should be smoother and better."""
+    if lab.settings["average"] is None:
+        raise NothingToShow("This lab keeps no average. Try lab.set(average=lk.Average(0.99)).")
+    data, which = verdicts.held_out(lab)
+    if data.rows is not None:
+        whole, data = len(data), verdicts.some_rows(data, MOST_ROWS)
+        which = f"{len(data):,} {which} rows" if whole > MOST_ROWS else which
+
+    def measure(step: Any = None) -> dict[str, dict[str, float]]:
+        return {"raw": lab.evaluate(data, averaged=False), "averaged": lab.evaluate(data)}
+
+    started = process_time()
+    now = measure()
+    trail = trail_of(lab, "average", SAMPLES)
+    found = trail.fill(lab, measure, process_time() - started)
+    # A traced step is measured once it is done.
+    found = {iteration + 1: value for iteration, value in found.items()} | {lab.iteration: now}
+    sampled = trail.sampled(lab, found, None, now)
+    charts = []
+    for name in [name for name in now["raw"] if name != "penalty"][:MOST_FIGURES]:
+        figure = sampled.pick(partial(_figure, name))
+        note = ", ".join(f"{kind} {value:.3g}" for kind, value in figure.now.items())
+        values = [value for both in figure.values for value in both.values()]
+        log = "accuracy" not in name and needs_log(values, ratio=10)  # the gap opens late
+        charts.append(
+            by_layer.over_time(lab, f"{title_of(name)} on {which}", figure, note=note, log=log)
+        )
+    return charts
+
+
+def _figure(name: str, both: dict[str, dict[str, float]]) -> dict[str, float]:
+    """A metric may have been added on the way."""
+    return {kind: figures[name] for kind, figures in both.items() if name in figures}

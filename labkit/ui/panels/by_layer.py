@@ -1,0 +1,240 @@
+"""Charts with something for each layer, which stay readable from one layer to hundreds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from labkit.charts import Band, Bars, Chart, Image, Line, Points, Text
+from labkit.charts.marks import Mark
+from labkit.journal.view import Run
+from labkit.ui.panels.names import ending
+from labkit.ui.panels.steps import Sampled
+from labkit.ui.panels.timeline import FADED, needs_log, over_steps, split_line
+
+BINS = 48
+MOST_VALUES = 20_000  # that one histogram counts
+MOST_LINES = 8
+MOST_RIDGES = 14
+MOST_BARS = 30
+COLUMNS = 96
+
+
+class Histogram(NamedTuple):
+    counts: np.ndarray
+    low: float
+    high: float
+
+    def shares(self, edges: np.ndarray) -> np.ndarray:
+        """The share of the values in each of these other bins."""
+        if self.high == self.low:
+            return np.histogram([self.low], edges)[0].astype(float)
+        own = self.low + (self.high - self.low) / BINS * np.arange(BINS + 1)
+        below = np.interp(edges, own, np.concatenate([[0], self.counts.cumsum()]))
+        return (below[1:] - below[:-1]) / self.counts.sum()
+
+
+def some_values(tensor: Tensor) -> np.ndarray:
+    """All the values of a small tensor; of a large one, an evenly spread sample."""
+    flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(
+        -1
+    )
+    stride = max(1, math.ceil(len(flat) / MOST_VALUES))
+    while math.gcd(stride, len(flat)) > 1:  # or it would skip whole columns
+        stride += 1
+    return flat.detach()[::stride].cpu().double().numpy()
+
+
+def histogram_of(values: np.ndarray) -> Histogram | None:
+    """Of the finite values, if there are any."""
+    values = values[abs(values) < 1e300]
+    if not values.size:
+        return None
+    low, high = float(values.min()), float(values.max())
+    if high - low <= 1e-9 * abs(high) + 1e-300:
+        return Histogram(np.ones(1), low, low)
+    bins = ((values - low) * (BINS / (high - low))).astype(np.intp).clip(max=BINS - 1)
+    return Histogram(np.bincount(bins, minlength=BINS), low, high)
+
+
+def common_bins(histograms: Sequence[Histogram | None]) -> tuple[np.ndarray, np.ndarray]:
+    """Edges that cover them all, and each one's heights there, up to 1: (histograms, bins)."""
+    low = min((one.low for one in histograms if one), default=0.0)
+    high = max((one.high for one in histograms if one), default=0.0)
+    margin = 0 if high - low > 1e-9 * abs(high) + 1e-300 else max(0.5, abs(high) / 2)
+    edges = np.linspace(low - margin, high + margin, BINS + 1)
+    shares = np.array([one.shares(edges) if one else np.full(BINS, np.nan) for one in histograms])
+    # The root keeps the rest in sight beside a spike, such as a ReLU's zeros.
+    return edges, np.sqrt(shares.clip(min=0) / shares.max(axis=1, keepdims=True))
+
+
+def shrunk(pictures: Tensor, side: int) -> Tensor:
+    """Pictures, on the last two axes, averaged down until neither side is longer than this."""
+    factor = math.ceil(max(pictures.shape[-2:]) / side)
+    return functional.avg_pool2d(pictures, factor, ceil_mode=True) if factor > 1 else pictures
+
+
+def layer_colors(count: int) -> list[int]:
+    """While layers are few enough to be lines, each has its colour in all of a panel's charts."""
+    return list(range(count)) if count <= MOST_LINES else [0] * count
+
+
+def rows_for(names: Sequence[str], **others: Any) -> dict[str, Any]:
+    """The options of a chart that has a row for each name."""
+    endings = [ending(name) for name in names]
+    return {
+        "y_ticks": endings if len(set(endings)) == len(set(names)) else names,
+        "flip_y": True,
+        "y_range": (-0.7, len(names) - 0.4),
+        "height": min(2.0, max(1.0, len(names) / 12)),
+        "width": 1.5 if max(map(len, names), default=0) > 16 else 1,
+    } | others
+
+
+def distributions(
+    title: str, tensors: Mapping[str, Tensor], *, sizes: bool = False, color: str | None = None
+) -> Chart:
+    """A histogram in each row. With `sizes`, of the values' sizes, on a logarithmic axis."""
+    values = [some_values(tensor) for tensor in tensors.values()]
+    if sizes:
+        values = [_powers(one) for one in values]
+    histograms = [histogram_of(one) for one in values]
+    if not any(histograms):
+        return Chart(title, note="Every value is zero or not finite.")
+    edges, heights = common_bins(histograms)
+    x = np.concatenate([edges[:1], (edges[:-1] + edges[1:]) / 2, edges[-1:]])
+    x = 10**x if sizes else x
+    marks: list[Mark] = []
+    if len(tensors) > MOST_RIDGES:
+        ends = (-0.5, len(tensors) - 0.5)
+        marks.append(Image(heights, x=x[[0, -1]], y=ends, scale="density", limits=(0, 1)))
+    for row, height in enumerate(heights if len(tensors) <= MOST_RIDGES else ()):
+        if histograms[row] is None:
+            words = "all zero or not finite" if sizes else "not finite"
+            marks.append(Text(x[BINS // 2], row, words, color="red", size=10))
+            continue
+        filled, ink = np.flatnonzero(height), color or layer_colors(len(tensors))[row]
+        span = slice(filled[0], filled[-1] + 3)
+        ridge = row + 0.35 - 0.9 * np.concatenate([[0], height, [0]])[span]
+        marks.append(Band(x[span], row + 0.35, ridge, color=ink))
+        marks.append(Line(x[span], ridge, color=ink, width=1.25))
+    note = "Zeros and near-zeros are left out" if sizes else "A histogram for each layer"
+    if len(tensors) > MOST_RIDGES:
+        note = "Stronger colour means more values"
+    axis = "size" if sizes else "value"
+    return Chart(title, marks, x=axis, log_x=sizes, note=note, **rows_for(list(tensors)))
+
+
+def _powers(values: np.ndarray) -> np.ndarray:
+    """The powers of ten of the sizes. The smallest few would stretch the axis for nothing."""
+    powers = np.log10(abs(values[(values != 0) & np.isfinite(values)]))
+    return powers[powers > powers.max() - 10] if powers.size else powers
+
+
+def per_layer(
+    title: str, series: Mapping[str, Mapping[str, float]], *extra: Mark, **options: Any
+) -> Chart:
+    """A row for each layer, with a bar for each series; or a dot, where bars would be hairs."""
+    names = list(dict.fromkeys(name for values in series.values() for name in values))
+    if not names:
+        return Chart(title, note="No layer has this value in this step.")
+    table = [np.array([values.get(name, 0.0) for name in names]) for values in series.values()]
+    log = options.setdefault("log_x", needs_log(*table, ratio=50))
+    rows, thickness = np.arange(len(names)), 0.7 / len(series)
+    colors = options.pop(
+        "colors", range(len(series)) if len(series) > 1 else [layer_colors(len(names))]
+    )
+    marks: list[Mark] = list(extra)
+    for place, (label, values, color) in enumerate(zip(series, table, colors)):
+        style: dict[str, Any] = {"label": label, "color": color, "names": names}
+        at = rows + (place - (len(series) - 1) / 2) * thickness
+        if not log and (len(series) == 1 or len(series) * len(names) <= MOST_BARS):
+            marks.append(Bars(at, values, width=thickness, horizontal=True, **style))
+        else:
+            marks += _dots(values, (rows + at) / 2, log, style)
+    if log and "x_range" not in options:
+        options["x_range"] = log_range(*table)
+    return Chart(title, marks, **(rows_for(names) | options))
+
+
+def _dots(values: np.ndarray, at: np.ndarray, log: bool, style: dict[str, Any]) -> list[Mark]:
+    """A bar has no length on a logarithmic axis, and a zero no place."""
+    drawn = np.flatnonzero(np.isfinite(values) & ((values > 0) | (not log)))
+    for key, each in style.items():
+        style[key] = [each[row] for row in drawn] if isinstance(each, list) else each
+    size = 4 if len(values) > MOST_BARS else 9
+    marks: list[Mark] = [Points(values[drawn], at[drawn], size=size, **style)]
+    if (broken := np.flatnonzero(~np.isfinite(values))).size:
+        marks.append(Bars(broken, values[broken], horizontal=True, color="red"))  # crosses
+    return marks
+
+
+def log_range(*values: Any) -> tuple[float, float] | None:
+    joined = np.concatenate([np.ravel(part) for part in values])
+    positive = joined[(joined > 0) & (joined < np.inf)]
+    return (float(positive.min()) / 2, float(positive.max()) * 2) if positive.size else None
+
+
+def over_time(
+    lab: Run, title: str, sampled: Sampled, *extra: Mark, log: bool | None = None, **options: Any
+) -> Chart:
+    """From samples that are dicts of numbers: a line for each key, or a heat map of them all."""
+    names = list(
+        dict.fromkeys(name for values in [sampled.now, *sampled.values] for name in values)
+    )
+    if not names:
+        return Chart(title, note="No layer has this value.")
+    table = np.array([[values.get(name, np.nan) for values in sampled.values] for name in names])
+    log = needs_log(table, ratio=50) if log is None else log and bool((table > 0).any())
+    options = {"note": sampled.note} | options
+    colors = options.pop("colors", range(len(names)))
+    # What is absent, or zero on a logarithmic axis, is a gap. What is not finite gets a cross.
+    drawn = np.array([[name in values for values in sampled.values] for name in names])
+    drawn &= ~(log & (table <= 0))
+    table = np.where(drawn, table, np.nan)
+    scale = options.pop("scale", "sequential")
+    if len(names) > MOST_LINES:
+        unit = options.pop("y", "")
+        limits = options.pop("y_range", None)
+        marks = heat_over_time(
+            lab,
+            sampled.iterations,
+            np.log10(table) if log else table,
+            y=(-0.5, len(names) - 0.5),
+            label=f"log10 of {unit}" if log else unit,
+            limits=limits,
+            scale=scale,
+        )
+        return over_steps(lab, title, marks, **(rows_for(names) | options))
+    x, dots = np.array(sampled.iterations), len(sampled.iterations) < 12
+    lines = [
+        split_line(lab, x, row, label=name, color=color, dots=dots, gaps=True, width=1.5)
+        for color, name, row in zip(colors, names, table)
+    ]
+    broken = x[(drawn & ~np.isfinite(table)).any(0)]
+    return over_steps(lab, title, *extra, *lines, Points(broken, np.nan), log_y=log, **options)
+
+
+def heat_over_time(lab: Run, iterations: list[int], table: np.ndarray, **style: Any) -> list[Image]:
+    """A table of (rows, samples) along the steps. A column has the last sample at its start."""
+    length = max(1, lab.history.length)
+    # One column past the end of the run holds the newest sample.
+    edges = np.arange(COLUMNS + 2) * length / COLUMNS
+    latest = np.searchsorted(iterations, edges[:-1], side="right") - 1
+    cells = np.where(latest < 0, np.nan, table[:, latest])
+    whole = Image(cells, x=edges[[0, -1]], **style)
+    past = math.ceil(COLUMNS * lab.iteration / length)
+    if past == COLUMNS or not lab.history.length:
+        return [whole]
+    style["limits"] = whole.limits
+    future = Image(cells[:, past:], x=edges[[past, -1]], opacity=FADED, **style)
+    if not past:
+        return [future]
+    future.label = ""  # one colour bar is enough
+    return [Image(cells[:, :past], x=edges[[0, past]], **style), future]

@@ -1,0 +1,115 @@
+"""The built-in panels, in the order of the stages that they show."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from labkit.charts import figure
+from labkit.engine.patterns import unknown
+from labkit.engine.stages import STAGES
+from labkit.journal.view import Run
+from labkit.ui.panels import (
+    average,
+    backward,
+    boundary,
+    curves,
+    feed,
+    forward,
+    losses,
+    predictions,
+    updates,
+)
+from labkit.ui.panels.panel import Panel, from_function
+from labkit.ui.panels.traits import traits
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def _has(trait: str) -> Callable[[Run], bool]:
+    return lambda lab: trait in traits(lab)
+
+
+def _clips(lab: Run) -> bool:
+    return lab.settings["clip"] is not None or lab.stages["clip"] is not STAGES["clip"]
+
+
+def _remembers(lab: Run) -> bool:
+    members = ((block, member) for block in lab.blocks for member in block.members[:1])
+    return any(set(block.state_of(member)) - {"t"} for block, member in members)
+
+
+def _averages(lab: Run) -> bool:
+    return lab.settings["average"] is not None and "held out" in traits(lab)
+
+
+_BUILT_IN = [
+    from_function(feed.batch, stage="feed", applies=_has("inputs")),
+    from_function(forward.activations, stage="forward", applies=_has("layers")),
+    from_function(forward.activation_history, stage="forward", applies=_has("layers")),
+    from_function(forward.feature_maps, stage="forward", applies=_has("maps")),
+    from_function(curves.loss, stage="loss"),
+    from_function(losses.positions, stage="loss", applies=_has("positions")),
+    from_function(losses.worst_samples, stage="loss", applies=_has("targets")),
+    from_function(losses.sample_losses, stage="weight", applies=_has("inputs")),
+    from_function(curves.metrics, stage="metrics", applies=curves.has_metrics),
+    from_function(boundary.boundary, stage="metrics", applies=_has("plane")),
+    from_function(predictions.confusion, stage="metrics", applies=_has("classes")),
+    from_function(predictions.predictions, stage="metrics", applies=_has("values")),
+    from_function(backward.gradients, stage="backward", applies=_has("steps")),
+    from_function(backward.activation_gradients, stage="backward", applies=_has("layers")),
+    from_function(backward.clipping, stage="clip", applies=_clips),
+    from_function(updates.sizes, stage="regularize", applies=_has("steps")),
+    from_function(updates.updater_state, stage="update", applies=_remembers),
+    from_function(curves.rate, stage="update", applies=lambda lab: lab.lr is not None),
+    from_function(updates.blocks, stage="update"),
+    from_function(updates.weights, stage="decay", applies=_has("steps")),
+    from_function(updates.update_ratio, stage="apply", applies=_has("steps")),
+    from_function(average.average, stage="average", applies=_averages),
+]
+
+PANELS: Mapping[str, Panel] = MappingProxyType({panel.name: panel for panel in _BUILT_IN})
+
+
+def resolve(panel: Any) -> Panel:
+    """The panel that a name, a function of the lab or a `Panel` stands for.
+
+    >>> from labkit.panels import resolve
+    >>> resolve("loss").stage
+    'loss'
+    """
+    if isinstance(panel, Panel):
+        return panel
+    if isinstance(panel, str):
+        if panel not in PANELS:
+            raise unknown("panel", panel, PANELS)
+        return PANELS[panel]
+    if not callable(panel):
+        raise TypeError(
+            f"A panel is a name, or a function of the lab that returns charts, not a "
+            f"{type(panel).__name__}. The names are {', '.join(PANELS)}."
+        )
+    return from_function(panel)
+
+
+def available(lab: Run) -> list[Panel]:
+    """The built-in panels that have something to show for this lab, in stage order.
+
+    >>> from labkit.panels import PANELS, available
+    >>> PANELS["loss"] in available(lab)
+    True
+    """
+    return [panel for panel in PANELS.values() if panel.applies(lab)]
+
+
+def plot(lab: Run, panel: Any = "loss") -> Figure:
+    """A panel as a matplotlib figure, under its hint. `lab.plot(panel)` calls this.
+
+    >>> from labkit.panels import plot
+    >>> plot(lab, "loss")
+    <Figure size ... with 1 Axes>
+    """
+    chosen = resolve(panel)
+    return figure(chosen(lab), title=chosen.hint)

@@ -1,0 +1,172 @@
+"""Curves over training steps, straight from the history: losses, metrics and the rate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from labkit.charts import Chart, Line, Thinner
+from labkit.engine.patterns import name_of
+from labkit.journal.view import Run
+from labkit.ui.panels.memory import kept
+from labkit.ui.panels.panel import NothingToShow
+from labkit.ui.panels.timeline import FADED, MOST_EDITS, needs_log, over_steps, split_line
+
+Curve = tuple[np.ndarray, np.ndarray]
+POINTS = 600
+SPIKE = 10  # times the first loss
+TREND_WINDOWS = 30  # the trend looks this part of the run back
+MOST_DOTS = 40
+
+
+def loss(lab: Run) -> list[Chart]:
+    """The loss should fall. If validation turns up while training falls, the model overfits."""
+    return [_chart(lab, name) for name in loss_columns(lab)]
+
+
+def metrics(lab: Run) -> list[Chart]:
+    """Judge by validation: a growing gap to training means that the model memorizes."""
+    if names := metric_columns(lab):
+        return [_chart(lab, name) for name in names]
+    if has_metrics(lab):
+        raise NothingToShow("Nothing has been measured yet.")
+    raise NothingToShow("This lab has no metrics. Add some: lab.set(metrics=['accuracy']).")
+
+
+def rate(lab: Run) -> Chart:
+    """The rate that each step really used. The loss often drops where the rate does."""
+    if lab.lr is None and not np.isfinite(lab.history.values("lr", future=True)).any():
+        raise NothingToShow("This updater has no learning rate.")
+    x, y = each_step(lab, "lr")
+    marks = [*_abandoned(lab, "lr"), *split_line(lab, x, y, color="blue", gaps=True)]
+    log = needs_log(y) and bool((y != 0).all())
+    note = (
+        f"{lab.history.values('lr')[-1]:.3g} in the last step" if lab.iteration else "No steps yet"
+    )
+    span = None if log else (0, 1.2 * float(np.nan_to_num(y).max(initial=0)) or None)
+    return over_steps(lab, "Learning rate", marks, log_y=log, y_range=span, note=note)
+
+
+def has_metrics(lab: Run) -> bool:
+    return bool(_given_metrics(lab) or metric_columns(lab))
+
+
+def loss_columns(lab: Run) -> list[str]:
+    """The total, each output's loss where there are several, and the penalty."""
+    parts = [name for name in lab.history.names if name.endswith("_loss") or name == "penalty"]
+    # A metric may be called log_loss.
+    taken = tuple(name_of(metric) for metric in _given_metrics(lab) if not isinstance(metric, str))
+    return ["loss", *(name for name in parts if not name.endswith(taken))]
+
+
+def metric_columns(lab: Run) -> list[str]:
+    """Those of the steps, and those that only an evaluation measures."""
+    evaluated = [name[4:] for name in lab.history.epoch_names if name.startswith("val_")]
+    others = {"lr", *loss_columns(lab)}
+    return [name for name in dict.fromkeys(lab.history.names + evaluated) if name not in others]
+
+
+def _given_metrics(lab: Run) -> list[Any]:
+    found: list[Any] = []
+    for given in map(lab.settings.get, ("metrics", "weighted_metrics")):
+        for listed in given.values() if isinstance(given, Mapping) else [given]:
+            found += listed if isinstance(listed, list | tuple) else [listed]
+    return [metric for metric in found if metric is not None]
+
+
+def each_step(lab: Run, name: str) -> Curve:
+    """A column of the whole recorded run, thinned so that its spikes survive."""
+    values = lab.history.values(name, future=True)
+    x, y = _thinner(lab, name).extremes(values, lab.history.revision)
+    return x, y
+
+
+def trend(lab: Run, name: str) -> Curve:
+    """A column's moving mean. It looks only back, or an effect would precede its cause.
+
+    The window is narrow at the start and after an edit, where curves are steep.
+    """
+    values = lab.history.values(name, future=True)
+    x, y = _thinner(lab, name).means(values, lab.history.revision)
+    reach, places = len(y) // TREND_WINDOWS, np.arange(len(y))
+    if not reach:
+        return x, y
+    offsets = np.arange(-reach, 1)
+    around = places[:, None] + offsets  # (points, window)
+    near = y[around.clip(min=0)]
+    edits = [edit.iteration for edit in lab.history.edits[-MOST_EDITS:]]
+    cuts = np.concatenate([[0], np.searchsorted(x, edits)])
+    since = places - cuts[np.searchsorted(cuts, places, side="right") - 1]
+    counted = (-offsets <= since[:, None] // 2) & np.isfinite(near)
+    with np.errstate(invalid="ignore", over="ignore"):
+        means = np.where(counted, near, 0).sum(1) / counted.sum(1)
+    return x, np.where(np.isfinite(y), means, np.nan)
+
+
+def each_epoch(lab: Run, name: str) -> Curve:
+    """A column of the epochs, placed at the steps where they ended."""
+    history = lab.history
+    values = history.epoch_values(name, future=True)
+    rows, y = _thinner(lab, name).extremes(values, history.revision)
+    return history.epoch_values("iteration", future=True)[rows], y
+
+
+def _thinner(lab: Run, name: str) -> Thinner:
+    return kept(lab, ("curve", name), lambda: Thinner(points=POINTS))
+
+
+def _abandoned(lab: Run, name: str) -> list[Line]:
+    style: dict[str, Any] = {"color": "gray", "opacity": FADED, "width": 1, "gaps": True}
+    return [
+        Line(future.iterations, future.columns[name], label="abandoned", **style)
+        for future in lab.history.abandoned
+        if name in future.columns
+    ]
+
+
+def _chart(lab: Run, name: str) -> Chart:
+    history = lab.history
+    if not history.length:
+        return over_steps(lab, title_of(name), Line([], []), y_range=(0, 1), note="No steps yet")
+    marks: list[Line] = []
+    shown, latest, abandoned = [], [], _abandoned(lab, name)
+    gaps = name != "loss"  # elsewhere NaN may mean that nothing was there to count
+    if name in history.names:
+        x, y = trend(lab, name)
+        steps = each_step(lab, name)
+        smoothed = len(x) >= TREND_WINDOWS
+        if smoothed:
+            marks += split_line(lab, *steps, color="blue", opacity=0.25, width=1, gaps=gaps)
+        marks += split_line(lab, x, y, label="training", color="blue", gaps=gaps or smoothed)
+        shown.append(y)
+        if lab.iteration:
+            past = y[x < lab.iteration]
+            value = past[-1] if len(past) else history.values(name)[-1]
+            latest.append(f"training {'≈ ' * smoothed}{value:.3g}")
+    if (column := f"val_{name}") in history.epoch_names and name != "penalty":
+        x, y = each_epoch(lab, column)
+        dots = len(x) <= MOST_DOTS
+        marks += split_line(lab, x, y, label="validation", color="orange", dots=dots, gaps=gaps)
+        shown.append(y)
+        latest += [f"validation {value:.3g}" for value in history.epoch_values(column)[-1:]]
+    log = wants_log(name, shown) or (name == "loss" and _spiked([*marks, *abandoned]))
+    note = ", ".join(latest) or "At the start"
+    return over_steps(lab, title_of(name), marks, abandoned, log_y=log, note=note)
+
+
+def _spiked(lines: list[Line]) -> bool:
+    """Whether a spike, even in an abandoned future, would press the rest of a curve flat."""
+    values = np.concatenate([line.y for line in lines])
+    values = values[np.isfinite(values)]
+    return bool(values.size and values.min() >= 0 and values.max() / SPIKE > values[0] > 0)
+
+
+def wants_log(name: str, curves: list[Any]) -> bool:
+    return "accuracy" not in name and needs_log(*curves)
+
+
+def title_of(name: str) -> str:
+    """A column's name. Only labkit's own words get a capital: an output may be called `kl`."""
+    return name.capitalize() if name in ("loss", "penalty", "accuracy", "perplexity") else name

@@ -1,0 +1,193 @@
+"""The forward stage: what each layer puts out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from labkit.analysis.probes.layers import Layer, layers_of, norm
+from labkit.charts import Bars, Chart, Image, Points, Text
+from labkit.engine.step import Step
+from labkit.journal.view import Run
+from labkit.ui.panels import by_layer
+from labkit.ui.panels.names import ending
+from labkit.ui.panels.panel import NothingToShow
+from labkit.ui.panels.steps import sample, step_at_hand, when
+from labkit.ui.panels.timeline import needs_log, over_steps
+
+T = TypeVar("T")
+MOST_HISTORIES = 3
+MOST_MAPPED_LAYERS = 5
+MOST_MAPS = 16
+MAP_SIDE = 48
+NO_LAYERS = "No layer's output can be seen. In the model's forward, write h = lk.keep('h', h)."
+
+
+class Summary(NamedTuple):
+    mean: float
+    spread: float
+    stuck: float  # the percentage that is dead or saturated; NaN for a layer that can be neither
+    histogram: by_layer.Histogram | None
+
+
+def activations(lab: Run) -> list[Chart]:
+    """The spread should stay level from layer to layer, with few units dead or saturated."""
+    step = step_at_hand(lab, "activations")
+    layers = seen_layers(step)
+    names = [layer.label for layer in layers]
+    means, spreads = np.array([moments(layer.values) for layer in layers]).T
+    log = needs_log(spreads, ratio=50)
+    means = abs(means) if log else means
+    # A normalized layer's mean is rounding error, which would stretch a logarithmic axis.
+    rows = np.flatnonzero(np.isfinite(means) & ((means > 1e-4 * spreads) | (not log)))
+    spread = by_layer.per_layer(
+        "Mean and spread",
+        {"standard deviation": dict(zip(names, spreads))},
+        colors=["sky"],
+        log_x=log,
+        x_range=by_layer.log_range(means[rows], spreads) if log else None,
+        note=when(lab, step),
+    )
+    size, label = 7 if len(names) <= 30 else 4, "size of the mean" if log else "mean"
+    shown = [names[row] for row in rows]
+    spread.marks.append(Points(means[rows], rows, label=label, color="ink", size=size, names=shown))
+    values = {layer.label: layer.values for layer in layers}
+    return [by_layer.distributions("Activations", values, color="blue"), spread, *_stuck(layers)]
+
+
+def _stuck(layers: list[Layer]) -> list[Chart]:
+    layers = [layer for layer in layers if not math.isnan(_percent_stuck(layer))]
+    if not layers:
+        return []
+    shares = np.array([_percent_stuck(layer) for layer in layers])
+    marks: list[Any] = []
+    for relu, label, color in ((True, "dead units", "red"), (False, "saturated values", "violet")):
+        if rows := [row for row, layer in enumerate(layers) if (layer.kind == "relu") == relu]:
+            style: dict[str, Any] = {"label": label, "names": [layers[row].label for row in rows]}
+            marks.append(Bars(rows, shares[rows], width=0.7, horizontal=True, color=color, **style))
+    if len(layers) <= by_layer.MOST_RIDGES:
+        texts = [f"{share:.0f}%" for share in shares]
+        marks.append(Text(shares + 2, range(len(layers)), texts, align="left", size=10))
+    worst = int(shares.argmax())
+    note = f"Most in {layers[worst].label}" if shares[worst] else "None in any layer"
+    options = by_layer.rows_for([layer.label for layer in layers])
+    return [
+        Chart(
+            "Dead and saturated", marks, x="% in this batch", x_range=(0, 119), note=note, **options
+        )
+    ]
+
+
+def _percent_stuck(layer: Layer) -> float:
+    if layer.kind is None or layer.values.sum().isnan():
+        return math.nan
+    return 100 * (layer.dead_share() if layer.kind == "relu" else layer.saturated_share())
+
+
+def activation_history(lab: Run) -> list[Chart]:
+    """Values should settle, and neither collapse to zero nor pile up at a limit."""
+    sampled = sample(lab, _summaries, "activations")
+    if not sampled.now:
+        raise NothingToShow(NO_LAYERS)
+    bounded = [name for name, now in sampled.now.items() if not math.isnan(now.stuck)]
+    chosen = spread_out(bounded, MOST_HISTORIES)
+    chosen += spread_out([name for name in sampled.now if name not in bounded], MOST_HISTORIES)
+    charts = []
+    for name in (name for name in sampled.now if name in chosen[:MOST_HISTORIES]):
+        histograms = [one[name].histogram if name in one else None for one in sampled.values]
+        edges, heights = by_layer.common_bins(histograms)
+        style: dict[str, Any] = {"y": edges[[0, -1]], "scale": "density", "limits": (0, 1)}
+        marks = by_layer.heat_over_time(lab, sampled.iterations, heights.T, **style)
+        charts.append(
+            over_steps(
+                lab, ending(name, 28), marks, y="activation", note="A histogram at each step"
+            )
+        )
+    means = sampled.pick(lambda one: {name: layer.mean for name, layer in one.items()})
+    spreads = sampled.pick(lambda one: {name: layer.spread for name, layer in one.items()})
+    charts.append(by_layer.over_time(lab, "Mean", means, y="mean", log=False, scale="diverging"))
+    charts.append(by_layer.over_time(lab, "Spread", spreads, y="standard deviation"))
+    if bounded:
+        stuck = sampled.pick(lambda one: {name: one[name].stuck for name in bounded if name in one})
+        options: dict[str, Any] = {"log": False, "y": "%", "y_range": (0, 100), "scale": "density"}
+        colors = [list(sampled.now).index(name) for name in bounded]
+        if len(sampled.now) <= by_layer.MOST_LINES:  # a layer has one colour in all three charts
+            options["colors"] = colors
+        charts.append(by_layer.over_time(lab, "Dead or saturated", stuck, **options))
+    return charts
+
+
+def _summaries(step: Step) -> dict[str, Summary]:
+    return {
+        layer.label: Summary(
+            *moments(layer.values),
+            _percent_stuck(layer),
+            by_layer.histogram_of(by_layer.some_values(layer.values)),
+        )
+        for layer in layers_of(step)
+    }
+
+
+def feature_maps(lab: Run) -> list[Chart]:
+    """Each tile is one channel's view of one sample. A tile that is always blank is dead."""
+    step = step_at_hand(lab, "activations")
+    layers = [layer for layer in layers_of(step) if has_maps(layer)]
+    if not layers:
+        raise NothingToShow("No layer of this model puts out feature maps.")
+    charts = []
+    inputs = step.inputs
+    if isinstance(inputs, Tensor) and inputs.ndim == layers[0].values.ndim:
+        charts.append(_maps("Input", inputs[0], f"{when(lab, step)}: its first sample", "gray"))
+    for layer in spread_out(layers, MOST_MAPPED_LAYERS):
+        shape = " × ".join(map(str, layer.values.shape[1:]))
+        signed = bool((layer.values[0] < 0).any())
+        charts.append(
+            _maps(layer.label, layer.values[0], shape, "diverging" if signed else "sequential")
+        )
+    return charts
+
+
+def has_maps(layer: Layer) -> bool:
+    return layer.unit_axis == 1 and layer.values.ndim in (3, 4) and layer.values[0, 0].numel() > 1
+
+
+def _maps(title: str, maps: Tensor, note: str, scale: str) -> Chart:
+    """The channels of one sample, (channels, length) or (channels, rows, columns), as one image."""
+    maps = maps.detach().float().cpu()
+    if maps.ndim == 2:
+        return Chart(title, Image(maps, scale=scale), x="position", y="channel", note=note)
+    note += f", the first {MOST_MAPS}" * (len(maps) > MOST_MAPS)
+    maps = by_layer.shrunk(maps[:MOST_MAPS], MAP_SIDE)
+    maps = maps.repeat_interleave(times := max(1, 16 // max(maps.shape[1:])), 1)
+    maps = maps.repeat_interleave(times, 2)  # so that the gap between small tiles is thin
+    across = math.ceil(math.sqrt(len(maps)))
+    tiles = functional.pad(maps, (0, 1, 0, 1, 0, -len(maps) % across), value=math.nan)
+    sheet = torch.cat([torch.cat(list(row), 1) for row in tiles.split(across)])[:-1, :-1]
+
+    return Chart(title, Image(sheet, scale=scale), equal=True, axes=False, note=note)
+
+
+def seen_layers(step: Step) -> list[Layer]:
+    if layers := layers_of(step):
+        return layers
+    raise NothingToShow(NO_LAYERS)
+
+
+def moments(values: Tensor) -> tuple[float, float]:
+    """The mean and the standard deviation."""
+    values = values.detach()
+    values = values.float() if values.dtype.itemsize < 4 else values
+    mean = values.mean()
+    return float(mean.real), norm(values - mean) / math.sqrt(values.numel())
+
+
+def spread_out(items: Sequence[T], most: int) -> list[T]:
+    """The first, the last, and some evenly between them."""
+    places = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
+    return [items[place] for place in places]

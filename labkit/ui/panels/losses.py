@@ -1,0 +1,203 @@
+"""The loss and weight stages: which samples and positions the loss comes from."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from labkit.charts import Bars, Chart, Image, Line, Points, image_grid
+from labkit.engine.step import Step
+from labkit.engine.values import align
+from labkit.journal.view import Run
+from labkit.runtime.objective import Head
+from labkit.ui.panels import verdicts
+from labkit.ui.panels.by_layer import per_layer, rows_for
+from labkit.ui.panels.feed import as_pictures
+from labkit.ui.panels.names import class_names, shorten, titled
+from labkit.ui.panels.panel import NothingToShow
+from labkit.ui.panels.steps import step_at_hand, when
+
+MOST_BARS = 256
+MOST_ROWS = 64
+WORST = 12
+
+
+def sample_losses(lab: Run) -> list[Chart]:
+    """A few tall bars mean that a few samples steer the step. Weights change which ones do."""
+    step = step_at_hand(lab, "loss")
+    weights = vars(step).get("weights", {})  # a weight stage of the user's may set the loss alone
+    charts = []
+    for name, losses in step.losses.items():
+        counted = _counted(step, name)
+        before = row_means(losses, counted)
+        after = row_means(losses * weights.get(name, 1), counted)
+        order = before.argsort(descending=True, stable=True)
+        order = order[:: math.ceil(len(order) / MOST_BARS)]
+        rows = [f"row {row} of the batch" for row in order.tolist()]
+        places = range(len(order))
+        marks: list[Any] = [Bars(places, before[order], color="blue", names=rows)]
+        if not torch.equal(before.nan_to_num(), after.nan_to_num()):
+            marks[0].label, marks[0].opacity = "before weighting", 0.6
+            marks.append(Points(places, after[order], label="after", color="orange", names=rows))
+        note, top = when(lab, step), math.ceil(len(after) / 10)
+        if len(after) > 1 and after.min() >= 0 and 0 < (total := float(after.sum())) < math.inf:
+            share = 100 * float(after.topk(top).values.sum()) / total
+            note += f": {top} of {len(after)} samples bring {share:.0f}%"
+        title = titled("Loss of each sample", name, step.losses)
+        charts.append(Chart(title, marks, x="samples, worst first", y="loss", note=note))
+    return charts + (_parts(step) if step._shares else [])
+
+
+def _parts(step: Step) -> list[Chart]:
+    """What each output and the penalty add to the total, if there is more than one part."""
+    alone = {name: float(value) for name, value in step.output_losses.items()}
+    weighted = {name: value * step._shares[name].loss_weight for name, value in alone.items()}
+    if penalty := float(step.penalty):
+        alone["penalty"] = weighted["penalty"] = penalty
+    series = {"": alone} if alone == weighted else {"alone": alone, "with its weight": weighted}
+    note = f"The loss is {float(step.loss):.3g}"
+    chart = per_layer("Parts of the loss", series, log_x=False, x="loss", note=note)
+    return [chart] if len(alone) > 1 or len(series) > 1 else []
+
+
+def _counted(step: Step, name: str) -> Tensor:
+    """Which elements of an output's losses are not masked."""
+    losses = step.losses[name]
+    mask = step._shares[name].mask if name in step._shares else None
+    return (losses.new_ones(()) if mask is None else mask).bool().expand_as(losses)
+
+
+def row_means(losses: Tensor, counted: Tensor, kept_axes: int = 1) -> Tensor:
+    """The mean over the elements that count. It is 0 where none does."""
+    shape = (*losses.shape[:kept_axes], -1)
+    sums = torch.where(counted, losses.detach().float(), 0).reshape(shape).sum(-1)
+    return (sums / counted.reshape(shape).sum(-1).clamp(min=1)).cpu()
+
+
+def positions(lab: Run) -> list[Chart]:
+    """Gray cells are masked, and must be just the padding. Bright columns are hard positions."""
+    step = step_at_hand(lab, "loss")
+    charts = []
+    for name, losses in step.losses.items():
+        if not has_positions(losses):
+            continue
+        counted, title = _counted(step, name), titled("Loss by position", name, step.losses)
+        if losses.ndim > 3 or (losses.ndim == 3 and _is_segmentation(step, name)):
+            losses, counted = (one.movedim((-2, -1), (0, 1)) for one in (losses, counted))
+            plane = row_means(losses, counted, 2)
+            heat = Image(plane, label="loss")
+            charts.append(
+                Chart(title, heat, equal=True, note=f"{when(lab, step)}: the batch's mean")
+            )
+            continue
+        means = row_means(losses, counted, 2)  # (rows, positions)
+        counted = counted.reshape(*means.shape, -1).any(-1).cpu()
+        masked = torch.where(counted, torch.nan, 0.5)[:MOST_ROWS]
+        marks = [
+            Image(masked, scale="gray", limits=(0, 1), opacity=0.3, name="masked"),
+            Image(torch.where(counted, means, torch.nan)[:MOST_ROWS], label="loss"),
+        ]
+        note = f"{when(lab, step)}: {int(counted.sum()):,} of {counted.numel():,} positions count"
+        charts.append(Chart(title, marks, x="position", y="row", note=note, width=2, height=1.3))
+        mean = Line(means.sum(0) / counted.sum(0), dots=means.shape[1] <= 40, gaps=True)
+        options: dict[str, Any] = {"x": "position", "y": "loss", "note": "Of the rows that count"}
+        charts.append(Chart(titled("Mean", name, step.losses), mean, height=1.3, **options))
+    if not charts:
+        raise NothingToShow("Each sample has one loss here, so there are no positions.")
+    return charts
+
+
+def has_positions(losses: Tensor) -> bool:
+    return losses.numel() > len(losses)
+
+
+def _is_segmentation(step: Step, name: str) -> bool:
+    """A loss [B, H, W] from scores [B, C, H, W]. One of [B, T, F] has the output's own shape."""
+    return getattr(step.outputs.get(name), "ndim", 0) == 4
+
+
+class Case(NamedTuple):
+    loss: float
+    row: str
+    verdict: list[str]  # the truth and the prediction, where a row has one of each
+    picture: Tensor | None
+
+
+def worst_samples(lab: Run) -> list[Chart]:
+    """The rows with the highest loss. Look for wrong labels and broken inputs among them."""
+    charts = []
+    for which, data in verdicts.readable_data(lab).items():
+        worst: dict[str, list[Case]] = {}
+
+        def read(step: Step, worst: dict[str, list[Case]] = worst) -> None:
+            for head in verdicts.judged_heads(lab, step):
+                cases = worst.get(head.name, []) + _cases(lab, step, head)
+                worst[head.name] = sorted(cases, key=_badness, reverse=True)[:WORST]
+
+        _, rows = verdicts.survey(lab, data, which, read)
+        for name, cases in worst.items():
+            charts.append(_worst_chart(titled(f"Worst in {which}", name, worst), cases, rows))
+    if not charts:
+        raise NothingToShow("No output of this lab has a loss for each sample.")
+    return charts
+
+
+def _badness(case: Case) -> float:
+    return math.inf if math.isnan(case.loss) else case.loss
+
+
+def _cases(lab: Run, step: Step, head: Head) -> list[Case]:
+    """The worst rows of one batch."""
+    losses, mask = head.losses(step), head.pair(step).mask
+    counted = losses.new_ones(()).bool() if mask is None else align(mask, losses, "mask", head.name)
+    means = row_means(losses, counted.expand_as(losses))
+    chosen = means.topk(min(WORST, len(means))).indices
+    rows = [""] * len(chosen)
+    if step.indices is not None:
+        rows = [f"row {row}" for row in step.indices.cpu()[chosen].tolist()]
+    x = step.inputs
+    pictures = as_pictures(x[chosen]) if isinstance(x, Tensor) and len(x) == len(means) else None
+    said: list[list[str]] = [[]] * len(chosen)
+    verdict = verdicts.verdict_of(head, step)
+    if verdict is not None and verdicts.one_per_row(verdict):
+        [verdict] = verdicts.in_own_units(lab, head.name, verdict).values()
+        names = class_names(lab, head.name, verdict.classes)
+        pairs = zip(
+            *(part.flatten()[chosen].tolist() for part in (verdict.true, verdict.predicted))
+        )
+        said = [[names[v] if 0 <= v < len(names) else f"{v:.3g}" for v in pair] for pair in pairs]
+    shown = [None] * len(chosen) if pictures is None else list(pictures)
+    return [Case(*parts) for parts in zip(means[chosen].tolist(), rows, said, shown)]
+
+
+def _arrow(case: Case, letters: int) -> str:
+    return " → ".join(shorten(name, letters) for name in case.verdict)
+
+
+def _worst_chart(title: str, cases: list[Case], rows: str) -> Chart:
+    note = f"Of {rows}" + "; true → predicted" * bool(cases[0].verdict)
+    pictures = [case.picture for case in cases if case.picture is not None]
+    size: dict[str, Any] = {"note": note, "width": 1.5, "height": 1.4}
+    if len(pictures) == len(cases) and len({picture.shape for picture in pictures}) == 1:
+        captions = [_arrow(case, 7) or f"{case.loss:.3g}" for case in cases]
+        colors = ["red" if len(set(case.verdict)) > 1 else "ink" for case in cases]
+        size |= (
+            {"columns": 6, "height": 0.85}
+            if max(map(len, captions)) < 9
+            else {"columns": 4, "height": 1.7}
+        )
+        chart = image_grid(
+            title, torch.stack(pictures), labels=captions, label_colors=colors, **size
+        )
+        for mark, case in zip(chart.marks, cases):
+            mark.name = ", ".join(
+                filter(None, (case.row, _arrow(case, 40), f"loss {case.loss:.3g}"))
+            )
+        return chart
+    names = [": ".join(filter(None, (case.row, _arrow(case, 40)))) for case in cases]
+    ticks = [name if len(name) <= 22 else _arrow(case, 9) for name, case in zip(names, cases)]
+    bars = Bars(range(len(cases)), [case.loss for case in cases], horizontal=True, names=names)
+    return Chart(title, bars, x="loss", **rows_for(ticks) | size)

@@ -1,0 +1,20 @@
+"""What panels remember between frames. It is bounded, and goes when its lab goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from labkit.journal.view import Run
+
+T = TypeVar("T")
+_KEPT: WeakKeyDictionary[Run, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+def kept(lab: Run, key: Hashable, make: Callable[[], T]) -> T:
+    """The lab's own `make()`, made once. It must not refer to the lab, which would never go."""
+    mine = _KEPT.setdefault(lab, {})
+    if key not in mine:
+        mine[key] = make()
+    return mine[key]

@@ -1,0 +1,158 @@
+"""How panels get at steps: the one at hand, and a bounded sample of those before it."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import process_time
+from typing import Any
+
+from labkit.engine.step import Step
+from labkit.journal.replay import ReplayError
+from labkit.journal.view import Run
+from labkit.ui.panels.memory import kept
+
+PATIENCE = 2.0  # seconds that a panel may work on a lab that stands still
+MOST_SAMPLES = 48
+REPLAY_COST = 0.3  # of a plain step, in inspected steps
+
+
+def step_at_hand(lab: Run, field: str) -> Step:
+    """The paused step if it has come as far as this field; otherwise a peek at the whole step."""
+    paused = lab.current
+    return paused if paused is not None and field in paused.filled else lab.peek()
+
+
+def when(lab: Run, step: Step) -> str:
+    return f"Step {step.iteration:,}" + (", paused" if step is lab.current else "")
+
+
+def is_training(lab: Run) -> bool:
+    """Whether a slow frame would hold up training."""
+    return lab.playing or lab._fitting
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """What a measure gave at some steps of the run, in order, and at the step at hand."""
+
+    iterations: list[int]
+    values: list[Any]
+    step: Step
+    now: Any
+    note: str
+
+    def pick(self, part: Callable[[Any], Any]) -> Sampled:
+        values = [part(value) for value in self.values]
+        return Sampled(self.iterations, values, self.step, part(self.now), self.note)
+
+
+def sample(
+    lab: Run, measure: Callable[[Step], Any], field: str, *, most: int = MOST_SAMPLES
+) -> Sampled:
+    """`measure(step)`, which reads up to `field`, now and at no more than `most` earlier steps."""
+    started = process_time()
+    step = step_at_hand(lab, field)
+    now = measure(step)
+    seconds = process_time() - started
+    trail = trail_of(lab, measure.__qualname__, most)
+    if step is not lab.current:
+        trail.foresee(lab, now)
+        seconds = trail.seconds = min(trail.seconds or seconds, seconds)
+    # A step that was made from given gradients has no forward pass.
+    found = trail.fill(lab, lambda old: measure(old) if field in old.filled else None, seconds)
+    return trail.sampled(lab, found | {step.iteration: now}, step, now)
+
+
+def trail_of(lab: Run, name: str, most: int) -> Trail:
+    trail = kept(lab, ("trail", name), lambda: Trail(most))
+    trail.catch_up(lab)
+    return trail
+
+
+class Trail:
+    """One sample for each stretch of `stride` steps. The stride doubles as the run grows."""
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self.seconds = 0.0  # to inspect and measure one step
+        self._restart(None)
+
+    def _restart(self, revision: int | None) -> None:
+        self.revision, self.stride, self.refused = revision, 1, False
+        self.samples: dict[int, tuple[int, Any]] = {}  # by stretch: the step, and its value
+        self._foreseen: tuple[int, Any] | None = None
+        self._too_far: set[int] = set()  # stretches that there was no time for
+
+    def foresee(self, lab: Run, value: Any) -> None:
+        """A peek is a free sample, if the step then runs as it was seen."""
+        # Before the first step a change is part of the set-up, and no edit would tell of it.
+        if 0 < lab.iteration == lab.history.length:
+            self._foreseen = lab.iteration, value
+
+    def catch_up(self, lab: Run) -> None:
+        history = lab.history
+        if history.revision != self.revision:
+            self._restart(history.revision)
+        while history.length > self.most * self.stride:
+            self.stride *= 2
+            self._too_far = set()
+            usable = (pair for pair in self.samples.values() if pair[1] is not None)
+            latest_first = sorted(usable, key=lambda pair: -pair[0])
+            self.samples = {at // self.stride: (at, value) for at, value in latest_first}
+        if self._foreseen is not None and (at := self._foreseen[0]) < history.length:
+            if all(edit.iteration != at for edit in history.edits):
+                self.samples.setdefault(at // self.stride, self._foreseen)
+            self._foreseen = None
+
+    def fill(self, lab: Run, measure: Callable[[Step], Any], seconds: float) -> dict[int, Any]:
+        """Replay as many missing samples as there is time for, and return all that are known."""
+
+        def note(step: Step) -> None:
+            self.samples[step.iteration // self.stride] = step.iteration, measure(step)
+
+        wanted = self._affordable(lab, max(seconds, self.seconds))
+        while wanted:
+            try:
+                lab.trace(note, at=wanted)
+                break
+            except ReplayError:
+                self.refused = True
+                failed, *wanted = [at for at in wanted if at // self.stride not in self.samples]
+                self.samples[failed // self.stride] = failed, None
+        return {at: value for at, value in self.samples.values() if value is not None}
+
+    def sampled(self, lab: Run, found: dict[int, Any], step: Any, now: Any) -> Sampled:
+        iterations = sorted(found)
+        note = f"At {len(found)} steps of the run" if len(found) > 1 else "At one step so far"
+        if self.refused or (lab.iteration and not lab.history.landmarks):
+            note += ": the others cannot be replayed"
+        return Sampled(iterations, [found[at] for at in iterations], step, now, note)
+
+    def _affordable(self, lab: Run, seconds: float) -> list[int]:
+        stretches = range(lab.history.length // self.stride)
+        missing = [n for n in stretches if n not in self.samples and n not in self._too_far]
+        landmarks = lab.history.landmarks if missing else []
+        replays = {}  # for each step that could be sampled, the steps from the snapshot before it
+        for stretch in missing:
+            start = stretch * self.stride
+            after = bisect.bisect_left(landmarks, start)
+            if after < len(landmarks) and landmarks[after] < start + self.stride:
+                replays[landmarks[after]] = 0
+            elif after:
+                replays[start] = start - landmarks[after - 1]
+        if is_training(lab):
+            return [at for at, steps in replays.items() if steps <= 3][:1]
+
+        def cost(chosen: list[int]) -> float:
+            walked = (min(replays[at], at - last) for last, at in zip([0, *chosen], chosen))
+            return seconds * (len(chosen) + REPLAY_COST * sum(walked))
+
+        wanted = list(replays)
+        while cost(wanted) > PATIENCE:
+            # Of each two neighbours, the one that is nearer to a snapshot stays.
+            pairs = zip(wanted[::2], wanted[1::2])
+            wanted = [min(pair, key=replays.__getitem__) for pair in pairs]
+        self._too_far |= set(missing) - {at // self.stride for at in wanted}
+        return wanted

@@ -1,0 +1,50 @@
+"""What kind of lab this is, which decides the panels that are worth offering."""
+
+from __future__ import annotations
+
+import copy
+
+from labkit.analysis.probes.layers import layers_of
+from labkit.journal.view import Run
+from labkit.ui.panels import verdicts
+from labkit.ui.panels.forward import has_maps
+from labkit.ui.panels.losses import has_positions
+from labkit.ui.panels.memory import kept
+from labkit.ui.panels.verdicts import is_plane, one_per_row
+
+
+def traits(lab: Run) -> set[str]:
+    """They are read off one step, and again only after a new loss, stage or layer."""
+    made_of = id(lab.settings["loss"]), tuple(lab.stages), tuple(map(type, lab.model.modules()))
+    known: dict[object, set[str]] = kept(lab, "traits", dict)
+    if made_of not in known:
+        try:
+            found = _read(lab)
+        except Exception:  # a lab that cannot take a step has its history, and little else
+            return set()
+        known.clear()
+        known[made_of] = found
+    return known[made_of]
+
+
+def _read(lab: Run) -> set[str]:
+    step = copy.copy(lab.peek())
+    step._pairs = {}
+    heads = verdicts.judged_heads(lab, step)
+    data = lab.data
+    readable = data is not None and (data.validation is not None or verdicts.can_read(data))
+    judged = [verdicts.verdict_of(head, step) for head in heads if readable]
+    layers = layers_of(step)
+    facts = {
+        "steps": True,
+        "inputs": step.inputs is not None,
+        "layers": bool(layers) and step.inputs is not None,
+        "maps": any(map(has_maps, layers)),
+        "positions": step.inputs is not None and any(map(has_positions, step.losses.values())),
+        "targets": bool(judged),
+        "classes": any(one.classes for one in judged if one),
+        "values": any(not one.classes for one in judged if one),
+        "plane": bool(judged) and is_plane(step.inputs) and one_per_row(judged[0]),
+        "held out": readable,
+    }
+    return {name for name, holds in facts.items() if holds}

@@ -1,0 +1,225 @@
+"""A board: widgets that follow one lab. It runs their commands, redraws them, and cleans up."""
+
+import html
+from asyncio import TimerHandle
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from time import perf_counter
+from typing import Any, ClassVar
+
+import ipywidgets
+
+from labkit.charts import Chart
+from labkit.journal.stepping import FRAME_SECONDS
+from labkit.journal.view import Run
+from labkit.ui.widgets.canvas import Canvas
+from labkit.ui.widgets.commands import Commands
+from labkit.ui.widgets.notebook import CAPTION, Slot, describe, running_cell, view
+from labkit.ui.widgets.pacing import Job, fair_share
+
+PICTURE_DELAY = 1.0  # seconds of rest before the saved picture is drawn again
+PICTURE_PERIOD = 30.0  # at least, between pictures while the lab plays
+
+
+def styled(widget: Any, *classes: str) -> Any:
+    for name in classes:
+        widget.add_class(name)
+    return widget
+
+
+def set_class(widget: Any, name: str, on: bool) -> None:
+    (widget.add_class if on else widget.remove_class)(name)
+
+
+def set_shown(widget: Any, shown: bool) -> None:
+    widget.layout.display = None if shown else "none"
+
+
+def notice(text: str, kind: str = "", heading: str = "") -> str:
+    """Plain text as an HTML box. `kind` is "error", "finding" or nothing."""
+    heading = f"<b>{html.escape(heading)}</b> " if heading else ""
+    role = "alert" if kind == "error" else "status"
+    return f'<div class="lk-notice lk-{kind}" role="{role}">{heading}{html.escape(text)}</div>'
+
+
+def walk(widget: Any) -> Iterator[Any]:
+    """A widget and every widget inside it."""
+    yield widget
+    for child in getattr(widget, "children", ()):
+        yield from walk(child)
+
+
+def discard(widget: Any) -> None:
+    """Close a widget with all that it holds. ipywidgets keeps each alive until it is closed."""
+    for part in list(walk(widget)):
+        if isinstance(part, Board) and part is not widget:
+            part.close()
+        for piece in (part.layout, getattr(part, "style", None), part):
+            if piece is not None:
+                ipywidgets.Widget.close(piece)
+
+
+class Board(ipywidgets.VBox):
+    """The base of the dashboard and its kin. A subclass sets `children`, then calls `refresh`.
+
+    Its parts ask for changes through `do`, and have themselves redrawn through `keep_fresh`.
+    Running the cell that made a board again closes it.
+    """
+
+    _open: ClassVar[list["Board"]] = []
+    _working: ClassVar[bool] = False  # a panel may call the lab, which then calls its observers
+
+    def __init__(self, lab: Run) -> None:
+        super().__init__()
+        self.add_class("lk-board")
+        self.lab, self.closed = lab, False
+        self.message = ""  # HTML about the latest command
+        self._jobs: list[Job] = []
+        self._commands = Commands()
+        self._timer: TimerHandle | None = None
+        self._pictures: list[Slot] = []
+        self._picture_due = perf_counter() + PICTURE_PERIOD
+        self._picture_charts: list[Chart] = []
+        self._cell = running_cell()
+        Board._open.append(self)
+        lab._observers.append(self._changed)
+        self._close_earlier_runs()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def do(self, command: Callable[[Any], object], key: Hashable = None) -> None:
+        """Queue `command(lab)`, from any thread. An error in it is shown on the board."""
+        self._commands.put(lambda: self._run(command), key)
+
+    def keep_fresh(self, work: Callable[[], object], **pace: Any) -> Job:
+        """Call `work()` after the lab has changed, as often as `Job` and the time budget allow."""
+        self._jobs.append(Job(work, **pace))
+        return self._jobs[-1]
+
+    def attach(self, lab: Run) -> None:
+        """Follow another lab from now on."""
+        self.lab._observers.remove(self._changed)
+        self.lab = lab
+        lab._observers.append(self._changed)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Redraw everything that is in sight, now."""
+        self._mark_stale()
+        self._settle()
+
+    def wake(self) -> None:
+        """Redraw what has come into sight. For any thread."""
+        self._commands.put(self._settle, key="wake")
+
+    def charts(self) -> list[Chart]:
+        """What the saved picture shows."""
+        return [chart for canvas in self._canvases() for chart in canvas.charts]
+
+    def close(self) -> None:
+        """Remove the board from the page, and let go of the lab."""
+        if getattr(self, "closed", True):  # also reached when a board fails to be built
+            return
+        self.closed = True
+        Board._open.remove(self)
+        self.lab._observers.remove(self._changed)
+        self._commands.clear()
+        self._jobs.clear()
+        self._wait(None)
+        discard(self)
+
+    def _ipython_display_(self, **_: Any) -> None:
+        from IPython.display import display
+
+        if self.closed:
+            print(
+                f"This {type(self).__name__.lower()} was closed. Run the cell that made it again."
+            )
+            return
+        self.add_class("lk-pictured")
+        display(view(self), raw=True)
+        self._pictures = [*self._pictures[-3:], Slot(f"[{type(self).__name__}: a picture]")]
+        self._picture_charts = self.charts()
+        self._pictures[-1].show_picture(self._picture_charts)
+        display(CAPTION, raw=True)
+
+    def _canvases(self) -> Iterable[Canvas]:
+        return [widget for widget in walk(self) if isinstance(widget, Canvas)]
+
+    def _close_earlier_runs(self) -> None:
+        """Their output is gone, so nobody could pause what they had set playing."""
+        for board in list(Board._open):
+            if not (self._cell and board._cell):
+                continue
+            if board._cell[0] == self._cell[0] and board._cell[1] != self._cell[1]:
+                board.close()
+                if board.lab.playing and all(other.lab is not board.lab for other in Board._open):
+                    board.lab.pause()
+
+    def _run(self, command: Callable[[Any], object]) -> None:
+        if self.closed:
+            return
+        self.message = ""
+        working, Board._working = Board._working, True
+        try:
+            command(self.lab)
+        except Exception as error:
+            self.message = notice(describe(error), "error")
+        finally:
+            Board._working = working
+        for board in list(Board._open):
+            if board.lab is self.lab:
+                board.refresh()
+
+    def _mark_stale(self) -> None:
+        for job in self._jobs:
+            job.stale = True
+
+    def _changed(self) -> None:
+        """The lab's observer: draw what is due, and the rest once the kernel has a moment."""
+        if Board._working:
+            return
+        self._mark_stale()
+        jobs = [job for board in Board._open if board.lab is self.lab for job in board._jobs]
+        share = fair_share(job for job in jobs if job.wanted())
+        self._draw(lambda job: job.due(share))
+        if self.lab.playing:
+            self._wait(None)
+            if perf_counter() > self._picture_due:
+                self._picture()
+        elif not self._wait(self._settle, FRAME_SECONDS / 2) and not self.lab._fitting:
+            self._settle()
+
+    def _settle(self) -> None:
+        self._draw(lambda job: True)
+        if not self.lab.playing:
+            self._wait(self._picture, PICTURE_DELAY)
+
+    def _draw(self, ready: Callable[[Job], bool]) -> None:
+        working, Board._working = Board._working, True
+        try:
+            for job in list(self._jobs):
+                if job.stale and job.wanted() and ready(job):
+                    try:
+                        job.run()
+                    except Exception as error:  # a display must never stop training
+                        self.message = notice(describe(error), "error", "The display failed.")
+        finally:
+            Board._working = working
+
+    def _wait(self, call: Callable[[], None] | None, seconds: float = 0) -> bool:
+        """Keep one call waiting, in place of any other. False if there is no loop to wait on."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None if call is None or self.closed else self._commands.later(seconds, call)
+        return self._timer is not None
+
+    def _picture(self) -> None:
+        started = perf_counter()
+        # With no browser attached, the picture stays as its own cell left it.
+        if self._pictures and any(canvas.seen for canvas in self._canvases()):
+            if (charts := self.charts()) != self._picture_charts:
+                self._picture_charts = charts
+                for slot in self._pictures:
+                    slot.show_picture(charts)
+        self._picture_due = started + max(PICTURE_PERIOD, 100 * (perf_counter() - started))

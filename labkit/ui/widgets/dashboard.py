@@ -1,0 +1,148 @@
+"""The dashboard: what a lab looks like in a notebook."""
+
+import itertools
+from typing import Any
+
+import ipywidgets
+
+from labkit import panels as catalogue
+from labkit import probes
+from labkit.engine.patterns import as_list
+from labkit.journal.view import Run
+from labkit.ui.widgets.board import Board, notice, set_class, set_shown, styled
+from labkit.ui.widgets.live import curve_panels
+from labkit.ui.widgets.notebook import shell
+from labkit.ui.widgets.settings import SETTINGS, Settings
+from labkit.ui.widgets.stages import StageStrip
+from labkit.ui.widgets.transport import Notices, Timeline, Transport
+from labkit.ui.widgets.views import PanelView
+
+PARTS = ("play", "timeline", "stages", "findings")
+
+
+class Dashboard(Board):
+    """Buttons, a timeline, settings, the stages and panels of one lab.
+
+    `panels` are names or functions, all shown at once. Without them the curves are shown, and
+    every other panel is a click away. `controls` names the settings to offer: "lr", "updater",
+    "momentum", "batch_size", "l1", "l2", "weight_decay" ("regularization" is those three), "clip"
+    and "loss_weights". A name after "!" is left out, and so may be "!play", "!timeline",
+    "!stages" and "!findings".
+    """
+
+    def __init__(self, lab: Run, panels: Any = None, controls: Any = None) -> None:
+        # Everything that can be refused is checked before the first widget is made.
+        chosen = None if panels is None else [catalogue.resolve(one) for one in as_list(panels)]
+        settings, parts = _choose_controls(controls)
+        super().__init__(lab)
+        self.panels, self.controls = chosen, controls
+        self.forks: list[Run] = []
+        self._fork_board: Dashboard | None = None
+        self._tabs: dict[str, Any] = {}
+        self._extra: PanelView | None = None
+        children: list[Any] = []
+        if "play" in parts:
+            omit = {"timeline": "Back", "stages": "Next stage"}
+            fork = self._fork if "timeline" in parts else None
+            omitted = [button for part, button in omit.items() if part not in parts]
+            children.append(Transport(self, fork=fork, omit=omitted))
+        if "timeline" in parts:
+            children.append(Timeline(self))
+        if settings:
+            children.append(Settings(self, settings))
+        strip = self._strip = StageStrip(self, self._show_stage) if "stages" in parts else None
+        # A canvas brings the style sheet, so there is always one.
+        shown = curve_panels(lab) if chosen is None else chosen
+        self.views = [PanelView(self, panel) for panel in shown or [None]]
+        children.append(styled(ipywidgets.HBox(self.views), "lk-panels"))
+        notices = Notices(self, probes.alerts if "findings" in parts else None)
+        children += [notices, strip, strip.produced] if strip else [notices]
+        if chosen is None:
+            self._tab_row = styled(ipywidgets.HBox(), "lk-tabs")
+            self._extra = PanelView(self, None)
+            self._extra_row = styled(ipywidgets.HBox([self._extra]), "lk-panels")
+            self.keep_fresh(self._offer_panels, period=2.0)
+            children += [self._tab_row, self._extra_row]
+            self.select(None)
+        self.children = children
+        self.refresh()
+
+    def __repr__(self) -> str:
+        names = None if self.panels is None else [panel.name for panel in self.panels]
+        return f"Dashboard(panels={names})"
+
+    def select(self, panel: Any) -> None:
+        """Open a panel under the curves, or none."""
+        if self._extra is None:
+            raise ValueError("This dashboard shows a fixed list of panels. Use lab.show() for all.")
+        panel = None if panel is None else catalogue.resolve(panel)
+        self._extra.switch(panel)
+        set_shown(self._extra_row, panel is not None)
+        for name, tab in self._tabs.items():
+            set_class(tab, "lk-chosen", panel is not None and name == panel.name)
+        self.wake()
+
+    def _others(self) -> list[Any]:
+        on_show = [getattr(view.panel, "name", None) for view in self.views]
+        return [panel for panel in catalogue.available(self.lab) if panel.name not in on_show]
+
+    def _offer_panels(self) -> None:
+        """Which panels apply depends on the settings, and those can change."""
+        panels = {panel.name: panel for panel in self._others()}
+        for name, panel in panels.items():
+            if name not in self._tabs:
+                label = name.replace("_", " ")
+                self._tabs[name] = ipywidgets.Button(description=label, tooltip=panel.title)
+                self._tabs[name].on_click(lambda _, name=name: self._toggle(name))
+        for name, tab in self._tabs.items():
+            set_shown(tab, name in panels)
+        self._tab_row.children = [self._tabs[name] for name in {**panels, **self._tabs}]
+
+    def _toggle(self, name: str) -> None:
+        def toggle(lab: Run) -> None:
+            shown = getattr(self._extra and self._extra.panel, "name", None)
+            self.select(None if name == shown else name)
+            if self._strip:
+                self._strip.chosen = None
+
+        self.do(toggle)
+
+    def _show_stage(self, stage: str | None) -> None:
+        if self._extra is not None:
+            self.select(next((panel for panel in self._others() if panel.stage == stage), None))
+
+    def _fork(self, lab: Any) -> None:
+        """The fork gets a name in the notebook, and a dashboard under this one."""
+        lab.pause()
+        fork = lab.fork()
+        self.forks.append(fork)
+        names = shell().user_ns if shell() else {}
+        name = next(f"fork_{n}" for n in itertools.count(1) if f"fork_{n}" not in names)
+        names[name] = fork
+        kept = [child for child in self.children if child is not self._fork_board]
+        if self._fork_board:
+            self._fork_board.lab.pause()
+            self._fork_board.close()
+        self._fork_board = Dashboard(fork, self.panels, self.controls)
+        self._fork_board._cell = self._cell
+        self.children = [*kept, self._fork_board]
+        self.message = notice(
+            f"Forked at step {fork.iteration:,}. The copy is shown below, and is the variable "
+            f"{name}: pass both to lk.compare."
+        )
+
+
+def _choose_controls(controls: Any) -> tuple[list[str], list[str]]:
+    """The settings to offer, and the other parts to show."""
+    groups = {name: [name] for name in (*SETTINGS, *PARTS)}
+    groups["regularization"] = ["l1", "l2", "weight_decay"]
+    wanted: list[str] = []
+    unwanted: list[str] = []
+    for name in [] if controls is None else as_list(controls):
+        if not isinstance(name, str) or name.removeprefix("!") not in groups:
+            raise ValueError(f"There is no control {name!r}. Choose from {', '.join(groups)}.")
+        (unwanted if name.startswith("!") else wanted).extend(groups[name.removeprefix("!")])
+    if controls is None or (unwanted and not wanted):
+        wanted = list(SETTINGS)
+    settings = [name for name in dict.fromkeys(wanted) if name in SETTINGS and name not in unwanted]
+    return settings, [part for part in PARTS if part not in unwanted]

@@ -1,0 +1,78 @@
+"""Curves that draw while `fit` blocks, and the picture that replaces them."""
+
+import contextlib
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+from labkit import panels
+from labkit.charts import Chart
+from labkit.journal.view import Run
+from labkit.ui.widgets.notebook import Slot, describe, shell, view
+
+PATIENCE = 0.3  # seconds; a fit that ends sooner goes straight to its picture
+
+
+def curve_panels(lab: Run) -> list[Any]:
+    """The loss curves, and those of the metrics if the lab has any."""
+    measured = lab.settings["metrics"] or lab.settings["weighted_metrics"]
+    return [panels.resolve(name) for name in ("loss", "metrics")[: 1 + bool(measured)]]
+
+
+class _Curves:
+    """One output for all the fits of one lab in one cell, so that a loop leaves one picture."""
+
+    current: "_Curves | None" = None
+
+    def __init__(self, lab: Run) -> None:
+        self.lab, self.started = lab, perf_counter()
+        self.board: Any = None
+        self.charts: list[Chart] = []
+        self.slot = Slot("[Training curves]")
+        self.slot.show({})
+        if shell():
+            shell().events.register("post_run_cell", self.finish)
+
+    def go_live(self) -> None:
+        if self.board is None and perf_counter() - self.started > PATIENCE:
+            from labkit.ui.widgets.progress import Progress
+
+            self.board = Progress(self.lab, curve_panels(self.lab))
+            self.slot.show(view(self.board))
+
+    def remember(self) -> None:
+        """The picture shows the run as the fit left it, whatever the cell does next."""
+        try:
+            self.charts = [chart for panel in curve_panels(self.lab) for chart in panel(self.lab)]
+        except Exception as error:
+            self.charts = [Chart("", note=describe(error))]
+
+    def finish(self, result: object = None) -> None:
+        _Curves.current = None
+        if shell():
+            shell().events.unregister("post_run_cell", self.finish)
+        try:
+            self.slot.show_picture(self.charts)
+        finally:
+            if self.board is not None:
+                self.board.close()
+
+
+@contextlib.contextmanager
+def live_fit(lab: Run) -> Iterator[None]:
+    """Show the lab's curves while the body runs. They become a picture when the cell ends."""
+    earlier = _Curves.current
+    if earlier and earlier.lab is not lab:
+        if earlier.lab._fitting:  # a fit inside another lab's callback
+            yield
+            return
+        earlier.finish()
+    curves = _Curves.current = _Curves.current or _Curves(lab)
+    lab._observers.append(curves.go_live)
+    try:
+        yield
+    finally:
+        lab._observers.remove(curves.go_live)
+        curves.remember()
+        if not shell():
+            curves.finish()

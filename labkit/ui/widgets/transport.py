@@ -1,0 +1,158 @@
+"""Moving through a run: the buttons, the latest figures, the timeline, and what went wrong."""
+
+import html
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import anywidget
+import ipywidgets
+import traitlets
+
+from labkit.journal.view import Run
+from labkit.ui.widgets.board import Board, notice, set_shown, styled
+from labkit.ui.widgets.canvas import static
+from labkit.ui.widgets.notebook import describe
+
+FIGURES_SECONDS = 0.5  # numbers that change faster cannot be read
+MOST_EDITS = 100
+MOST_FINDINGS = 3
+FIT_HINT = "fit is running, so the controls are off. The kernel's stop button (■) pauses it."
+
+
+def figures(lab: Run) -> str:
+    """The epoch, the latest loss and the latest validation figures, as HTML."""
+    history = lab.history
+    shown = {"epoch": f"{lab.epoch:,}"}
+    columns = {"loss": history.values("loss")} if "loss" in history.names else {}
+    validated = [name for name in history.epoch_names if name.startswith("val_")]
+    for name in [name for name in validated if name != "val_loss"][-2:] or validated:
+        columns[name] = history.epoch_values(name)
+    for name, values in columns.items():
+        if len(values) and not math.isnan(values[-1]):
+            shown[name] = f"{values[-1]:#.3g}".removesuffix(".")
+    parts = (f"<span>{html.escape(name)} <b>{value}</b></span>" for name, value in shown.items())
+    return f'<div class="lk-figures">{" ".join(parts)}</div>'
+
+
+class Transport(ipywidgets.HBox):
+    """Play, Pause, Step, Next stage and Back, without those named in `omit`; Fork if given."""
+
+    def __init__(
+        self,
+        board: Board,
+        *,
+        fork: Callable[[Any], object] | None = None,
+        omit: Collection[str] = (),
+    ) -> None:
+        self.board = board
+        actions = {
+            "Play": ("play", "Train in the background", lambda lab: lab.play()),
+            "Pause": ("pause", "Stop after this step", lambda lab: lab.pause()),
+            "Step": ("step", "Finish one step", lambda lab: lab.step()),
+            "Next stage": ("advance", "Run one stage of a step", lambda lab: lab.advance()),
+            "Back": ("back", "Undo one step", _back),
+            "Fork": ("fork", "Copy the run as it stands, and go on separately", fork),
+        }
+        self.buttons: dict[str, Any] = {}
+        for name, (icon, tooltip, command) in actions.items():
+            if command and name not in omit:
+                button = styled(ipywidgets.Button(description=name, tooltip=tooltip), f"lk-{icon}")
+                button.on_click(lambda _, name=name, command=command: self._press(name, command))
+                self.buttons[name] = button
+        self.status = styled(ipywidgets.HTML(), "lk-status")
+        super().__init__([*self.buttons.values(), self.status])
+        self.add_class("lk-transport")
+        board.keep_fresh(self._refresh)
+        board.keep_fresh(self._count, period=FIGURES_SECONDS)
+
+    def _press(self, name: str, command: Callable[[Any], object]) -> None:
+        if name == "Pause":
+            self.board.lab.pause()  # safe on any thread, and sooner than the queue
+        self.board.do(command)
+
+    def _refresh(self) -> None:
+        lab = self.board.lab
+        usable = {
+            "Play": not lab.playing,
+            "Pause": lab.playing,
+            "Back": lab.iteration > 0 or lab.current is not None,
+        }
+        for name, button in self.buttons.items():
+            button.disabled = lab._fitting or not usable.get(name, True)
+
+    def _count(self) -> None:
+        self.status.value = figures(self.board.lab)
+
+
+def _back(lab: Run) -> None:
+    """To the start of the open step, or else of the one before."""
+    lab.pause()
+    lab.rewind(lab.iteration if lab.current is not None else max(0, lab.iteration - 1))
+
+
+def go_to(board: Board, step: float) -> None:
+    """Queue a rewind to the recorded step that is nearest to `step`."""
+
+    def rewind(lab: Run) -> None:
+        lab.pause()
+        lab.rewind(min(max(round(step), 0), lab.history.length))
+
+    if not board.lab._fitting:
+        board.do(rewind, key="rewind")
+
+
+class Timeline(anywidget.AnyWidget):
+    """A slider over the recorded run, with a mark for each edit."""
+
+    _esm = static("timeline.js")
+    run = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self.board = board
+        self.on_msg(lambda _, message, buffers: go_to(board, message["step"]))
+        board.keep_fresh(self._refresh)
+
+    def __repr__(self) -> str:
+        return "Timeline()"
+
+    def _refresh(self) -> None:
+        lab = self.board.lab
+        self.run = {
+            "step": lab.iteration,
+            "length": max(lab.history.length, lab.iteration),
+            "edits": [[edit.iteration, edit.label] for edit in lab.history.edits[-MOST_EDITS:]],
+            "disabled": lab._fitting,
+        }
+
+
+class Notices(ipywidgets.HTML):
+    """What a command answered, why Play stopped, and the findings of `alerts(lab)` if given."""
+
+    def __init__(self, board: Board, alerts: Callable[[Any], Any] | None = None) -> None:
+        super().__init__()
+        self.board, self.alerts, self.findings = board, alerts, ""
+        self._diagnosed = (0, 0)  # the history's revision and the step, when last asked
+        if alerts:
+            board.keep_fresh(self._diagnose, period=3.0)
+        board.keep_fresh(self._refresh)
+
+    def _diagnose(self) -> None:
+        lab = self.board.lab
+        self._diagnosed = lab.history.revision, lab.iteration
+        found = self.alerts(lab) if self.alerts else []
+        self.findings = "".join(
+            notice(finding.message, "finding", finding.code) for finding in found[:MOST_FINDINGS]
+        )
+        self._refresh()  # its own job may have had its turn already
+
+    def _refresh(self) -> None:
+        lab = self.board.lab
+        revision, iteration = self._diagnosed
+        if revision != lab.history.revision or iteration > lab.iteration:
+            self.findings = ""  # they were about a future that has been left
+        hint = notice(FIT_HINT) if lab._fitting else ""
+        error = notice(describe(lab.error), "error", "Training stopped.") if lab.error else ""
+        self.value = hint + error + self.board.message + self.findings
+        set_shown(self, bool(self.value))

@@ -1,0 +1,55 @@
+"""A panel on a canvas of its own, so that each is drawn only while it is in sight."""
+
+from collections.abc import Callable
+from typing import Any
+
+from labkit.charts.chart import ROW_WIDTH, as_charts
+from labkit.ui.widgets.board import Board
+from labkit.ui.widgets.canvas import Canvas, Pointer
+from labkit.ui.widgets.notebook import describe
+from labkit.ui.widgets.transport import go_to
+
+CHART_PIXELS = 270
+
+
+class PanelView(Canvas):
+    """Keeps `panel(lab)` on show; None shows nothing. A failure takes the place of the charts.
+
+    Without `on_click`, a click on a curve over training steps goes to that step.
+    """
+
+    def __init__(
+        self,
+        board: Board,
+        panel: Callable[[Any], Any] | None,
+        *,
+        on_click: Callable[[Pointer], None] | None = None,
+        on_drag: Callable[[Pointer], None] | None = None,
+    ) -> None:
+        super().__init__(on_click=on_click or self._travel, on_drag=on_drag, on_visible=board.wake)
+        self.board, self.panel = board, panel
+        self.clicks = "all" if on_click else "timeline"
+        self.job = board.keep_fresh(
+            self._refresh, wanted=lambda: self.panel is not None and self.visible
+        )
+
+    def switch(self, panel: Callable[[Any], Any] | None) -> None:
+        self.panel = panel
+        self.job.restart()
+        if panel is None:
+            self.draw([])
+
+    def _travel(self, pointer: Pointer) -> None:
+        if pointer.timeline:
+            go_to(self.board, pointer.x)
+
+    def _refresh(self) -> None:
+        try:
+            charts = as_charts(self.panel(self.board.lab)) if self.panel else []
+            self.draw(charts, hint=getattr(self.panel, "hint", ""))
+        except Exception as error:
+            name = getattr(self.panel, "name", None) or getattr(self.panel, "__name__", "")
+            self.draw([], error=f"The panel {name!r} failed. {describe(error)}")
+        # Panels with few charts share a line.
+        width = min(ROW_WIDTH, sum(chart.width for chart in self.charts)) or 1
+        self.layout.flex = f"{width:g} 1 {width * CHART_PIXELS:.0f}px"
