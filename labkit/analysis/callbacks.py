@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.data.data import whole_number
-from labkit.engine.patterns import unknown
-from labkit.engine.schedules import check_number
+from labkit.engine.patterns import check_number, unknown
 from labkit.journal.journal import Edit
 from labkit.journal.view import Run
 

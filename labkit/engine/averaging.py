@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from labkit.engine.formula import Part
-from labkit.engine.schedules import check_number
+from labkit.engine.formula import Part, Script, built_in
+from labkit.engine.patterns import check_number
 
 
+@built_in
 @dataclass(frozen=True, repr=False)
 class Average(Part):
     """Keep a running average of the parameters. `evaluate` and `predict` use it; training never.
@@ -30,5 +31,12 @@ class Average(Part):
         d = "k / (k + 1)" if self.decay == 1 else f"min({self.decay:.15g}, (1 + k) / (10 + k))"
         return f"d = {d} after update k\naverage = d average + (1 - d) p"
 
-    def _kept(self, k: int) -> float:
+    def _decay_after(self, k: int) -> float:
+        """The `d` of the formula."""
         return k / (k + 1) if self.decay == 1 else min(self.decay, (1 + k) / (10 + k))
+
+    def _code(self, script: Script) -> str:
+        i = script.counter("iteration")  # which is k - 1
+        if self.decay == 1:
+            return f"({i} + 1) / ({i} + 2)"
+        return f"min({script.value(self.decay)}, ({i} + 2) / ({i} + 11))"

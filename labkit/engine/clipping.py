@@ -3,23 +3,85 @@
 from __future__ import annotations
 
 import math
+from collections.abc import ItemsView, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from labkit.engine.flat import Flat
-from labkit.engine.formula import Part
-from labkit.engine.patterns import unknown
-from labkit.engine.schedules import check_number
+from labkit.engine.formula import Part, Script, built_in
+from labkit.engine.patterns import check_number, unknown
 from labkit.engine.values import readable
 
 SCOPES = ("model", "layer", "parameter")
 
 
+class Gradients(Protocol):
+    """Gradients by parameter name. They are views into flat `buffers`."""
+
+    buffers: list[Tensor]
+    parts: list[Tensor]  # the fewest tensors that hold just these gradients
+
+    def items(self) -> ItemsView[str, Tensor]: ...
+
+
+Clipped = TypeVar("Clipped", bound=Gradients)
+
+
+class Limits(NamedTuple):
+    """Elements are clamped to `value`. Where a norm is `above` its limit, it is made `norm`."""
+
+    value: float = math.inf
+    above: float = math.inf
+    norm: float = math.inf
+    per: str = "model"
+
+
+class ClipRule(Part):
+    """A rule for the size of the gradient, which it declares as `_limits`."""
+
+    def _limits(self) -> Limits:
+        raise NotImplementedError
+
+    def __call__(self, gradients: Clipped) -> Clipped:
+        value, above, norm, per = self._limits()
+        if value < math.inf:
+            for buffer in gradients.buffers:
+                buffer.clamp_(-value, value)
+        if above < math.inf and gradients.items():
+            for group in [gradients.parts] if per == "model" else group_by(per, gradients.items()):
+                _rescale(group, norm, above)
+        return gradients
+
+    def _code(self, script: Script) -> list[str]:
+        """Lines that do the same to `trained`, a dict of parameters by name."""
+        value, above, norm, per = self._limits()
+        lines = []
+        if value < math.inf:
+            lines = [f"torch.nn.utils.clip_grad_value_(trained.values(), {script.value(value)})"]
+        if above == math.inf:
+            return lines
+        scale = [
+            "norm = torch.nn.utils.get_total_norm(gradients)",
+            f"if norm > {script.value(above)}:",
+            "    for gradient in gradients:",
+            f"        gradient *= {script.value(norm)} / norm",
+        ]
+        if per == "model":
+            gather = "gradients = [p.grad for p in trained.values() if p.grad is not None]"
+            return [*lines, gather, *scale]
+        return [
+            *lines,
+            "named = [(name, p.grad) for name, p in trained.items() if p.grad is not None]",
+            f"for gradients in {script.define(group_by)}({script.value(per)}, named):",
+            *(f"    {line}" for line in scale),
+        ]
+
+
+@built_in
 @dataclass(frozen=True, repr=False)
-class Clip(Part):
+class Clip(ClipRule):
     """Scale the gradient down to a `norm`, or clamp each element to a `value`.
 
     The norm is taken `per` "model", "layer" or "parameter".
@@ -48,21 +110,18 @@ class Clip(Part):
             return f"g = clamp(g, -{self.value:.15g}, {self.value:.15g})"
         return f"g = g min(1, {self.norm:.15g} / norm of g over the {self.per})"
 
-    def __call__(self, gradients: Flat) -> Flat:
-        if self.value is not None:
-            for buffer in gradients.buffers:
-                buffer.clamp_(-self.value, self.value)
-        else:
-            for group in _groups(gradients, self.per):
-                _rescale(group, self.norm or 0, only_down=True)
-        return gradients
+    def _limits(self) -> Limits:
+        if self.norm is None:
+            return Limits(value=self.value or math.inf)
+        return Limits(above=self.norm, norm=self.norm, per=self.per)
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, object]:
         return {"value": self.value} if self.norm is None else {"norm": self.norm, "per": self.per}
 
 
+@built_in
 @dataclass(frozen=True, repr=False)
-class Normalize(Part):
+class Normalize(ClipRule):
     """Divide the gradient by its norm, `per` "model", "layer" or "parameter". Zero stays zero.
 
     >>> lk.Normalize(per="parameter").formula
@@ -79,17 +138,14 @@ class Normalize(Part):
     def formula(self) -> str:
         return f"g = g / norm of g over the {self.per}"
 
-    def __call__(self, gradients: Flat) -> Flat:
-        for group in _groups(gradients, self.per):
-            _rescale(group, 1.0, only_down=False)
-        return gradients
+    def _limits(self) -> Limits:
+        return Limits(above=0, norm=1, per=self.per)
 
 
-def _groups(gradients: Flat, per: str) -> list[list[Tensor]]:
-    if per == "model":
-        return [gradients.parts] if gradients else []
+def group_by(per: str, gradients: Iterable[tuple[str, Tensor]]) -> list[list[Tensor]]:
+    """The named gradients of each "layer", or of each "parameter", in a list of their own."""
     groups: dict[str, list[Tensor]] = {}
-    for name, gradient in gradients.items():
+    for name, gradient in gradients:
         groups.setdefault(name.rpartition(".")[0] if per == "layer" else name, []).append(gradient)
     return list(groups.values())
 
@@ -101,17 +157,17 @@ def _norm(tensors: list[Tensor], order: float = 2) -> Tensor:
     return torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]), order)
 
 
-def _rescale(tensors: list[Tensor], length: float, only_down: bool) -> None:
-    """Give the tensors this norm together; with `only_down`, if theirs is larger."""
+def _rescale(tensors: list[Tensor], length: float, above: float) -> None:
+    """Give the tensors the norm `length` together, if theirs is `above` that limit."""
     if readable(tensors[0]) and 1e-15 < (norm := _norm(tensors).item()) < math.inf:
-        if norm > length or not only_down:
+        if norm > above:
             torch._foreach_mul_(tensors, length / norm)
         return
     # The squares of very large or small numbers leave float32, so measure in units of the largest.
     unit = _norm(tensors, math.inf).clamp(min=torch.finfo(torch.float32).tiny)
     shrunk = [tensor / unit.to(tensor.device) for tensor in tensors]
     size = _norm(shrunk)
-    acts = size * unit > length if only_down else size > 0
+    acts = size * unit > above if above else size > 0
     for tensor, small in zip(tensors, shrunk):
         scaled = small * (length / size).to(tensor.device)
         tensor.copy_(torch.where(acts.to(tensor.device), scaled, tensor))

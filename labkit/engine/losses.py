@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from labkit.engine.patterns import name_of, unknown
-from labkit.engine.sequences import SequenceLoss, position_losses
+from labkit.engine.formula import built_in
+from labkit.engine.patterns import name_of
 from labkit.engine.step import Step
 from labkit.engine.values import under_vmap
 
 
+@built_in
 @dataclass(frozen=True, repr=False)
 class Term:
     """A loss of no single output: `fn(step)` returns a value per sample, or one batch mean.
@@ -51,17 +50,25 @@ class Loss:
     """A loss function, and what is known about the shapes and the scores that it takes."""
 
     name: str
-    function: Callable[[Any, Any], Tensor]
+    function: Callable[..., Tensor]  # of (output, target)
     kind: str = "any"  # or "classes", "binary", "signs", "values"; for metrics also "elements"
     scores: str = "logits"  # or "probabilities", "log-probabilities"
     axis: int = -1  # of the classes
     ignored: int = -100  # the label that is masked
     reduction: str | None = None  # of its own, which then overrides the lab's
     module: nn.Module | None = None
+    # `lab.export` writes `code` where the targets are floats, and else calls this torch function.
+    torch_function: str = ""
+    code: str = ""
     pads_target: bool | None = field(default=None, init=False)  # found out at the first call
     keeps_rows_apart: bool = field(default=False, init=False)  # so is this
 
-    def divisor_weights(self, target: Any, losses: Tensor) -> Tensor | float | None:
+    @property
+    def class_axis(self) -> int:
+        """Where one-hot targets have their classes, also under a loss such as "mse"."""
+        return self.axis if self.kind == "classes" else -1
+
+    def divisor_weights(self, target: Tensor, losses: Tensor) -> Tensor | float | None:
         """What each element adds to the divisor of a torch module, where that is not 1."""
         if self.reduction == "batchmean":
             return losses.shape[0] / losses.numel()
@@ -69,6 +76,21 @@ class Loss:
         if weight is None or target.is_floating_point():
             return None
         return weight[target.clamp(0, len(weight) - 1)]
+
+
+class Pair(NamedTuple):
+    """An output beside its target. For a built-in loss both are tensors whose shapes match."""
+
+    output: Any
+    target: Any
+    mask: Tensor | None  # of booleans, along the leading axes of the loss
+
+
+def is_binary(loss: Loss, output: Tensor) -> bool:
+    """Whether each element of the output is a yes or a no, rather than one class's score."""
+    if loss.kind == "classes":
+        return False
+    return loss.kind in ("binary", "signs", "elements") or output.ndim < 2 or output.shape[-1] == 1
 
 
 def crossentropy(logits: Tensor, target: Tensor) -> Tensor:
@@ -99,104 +121,37 @@ def hinge(score: Tensor, target: Tensor) -> Tensor:
     return (1 - torch.where(target > 0, score, -score)).relu()
 
 
-def _unreduced(function: Callable[..., Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+def without_reduction(function: Callable[..., Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     return functools.partial(function, reduction="none")
+
+
+def _from_torch(name: str, function: Callable[..., Tensor], kind: str) -> Loss:
+    return Loss(name, without_reduction(function), kind, torch_function=function.__name__)
 
 
 NAMED = {
     loss.name: loss
     for loss in (
-        Loss("mse", _unreduced(functional.mse_loss), "values"),
-        Loss("mae", _unreduced(functional.l1_loss), "values"),
-        Loss("huber", _unreduced(functional.huber_loss), "values"),
-        Loss("crossentropy", crossentropy, "classes"),
+        _from_torch("mse", functional.mse_loss, "values"),
+        _from_torch("mae", functional.l1_loss, "values"),
+        _from_torch("huber", functional.huber_loss, "values"),
+        Loss("crossentropy", crossentropy, "classes", torch_function="cross_entropy"),
+        _from_torch("binary_crossentropy", functional.binary_cross_entropy_with_logits, "binary"),
         Loss(
-            "binary_crossentropy", _unreduced(functional.binary_cross_entropy_with_logits), "binary"
+            "nll",
+            nll,
+            "classes",
+            "log-probabilities",
+            torch_function="nll_loss",
+            code="-(torch.where(target != 0, output, 0) * target).sum(-1)",
         ),
-        Loss("nll", nll, "classes", "log-probabilities"),
-        Loss("kl", kl, "classes"),
-        Loss("hinge", hinge, "signs"),
+        Loss(
+            "kl",
+            kl,
+            "classes",
+            torch_function="cross_entropy",
+            code='F.kl_div(output.log_softmax(-1), target, reduction="none").sum(-1)',
+        ),
+        Loss("hinge", hinge, "signs", code="(1 - torch.where(target > 0, output, -output)).relu()"),
     )
 }
-
-_MODULES: dict[type[nn.Module], tuple[str, str]] = {
-    nn.CrossEntropyLoss: ("classes", "logits"),
-    nn.NLLLoss: ("classes", "log-probabilities"),
-    nn.BCEWithLogitsLoss: ("binary", "logits"),
-    nn.BCELoss: ("binary", "probabilities"),
-    nn.SoftMarginLoss: ("signs", "logits"),
-    **dict.fromkeys(
-        (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss, nn.KLDivLoss, nn.PoissonNLLLoss),
-        ("values", "logits"),
-    ),
-}
-_FUNCTIONS: dict[Any, type] = {
-    functional.cross_entropy: nn.CrossEntropyLoss,
-    functional.nll_loss: nn.NLLLoss,
-    functional.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
-    functional.binary_cross_entropy: nn.BCELoss,
-    functional.mse_loss: nn.MSELoss,
-    functional.l1_loss: nn.L1Loss,
-}
-
-
-def resolve_loss(given: Any, device: torch.device, dtype: torch.dtype) -> Loss:
-    if isinstance(given, str):
-        if given not in NAMED:
-            raise unknown("loss", given, NAMED)
-        return NAMED[given]
-    if isinstance(given, type) or not callable(given):
-        hint = f"Did you mean {given.__name__}()?" if isinstance(given, type) else ""
-        raise TypeError(
-            "A loss is a name, a torch loss module, a function of (output, target) or an lk.Term, "
-            f"not a {type(given).__name__}. {hint}"
-        )
-    function, options = given, {}
-    if isinstance(given, functools.partial) and not given.args:
-        function, options = given.func, given.keywords
-    if inspect.isfunction(function) and function in _FUNCTIONS:
-        if set(options) <= set(inspect.signature(_FUNCTIONS[function]).parameters):
-            given = _FUNCTIONS[function](**options)  # which knows its own divisor
-    if isinstance(given, SequenceLoss):
-        return _from_sequence_loss(given)
-    if isinstance(given, nn.Module):
-        return _from_module(given, device, dtype)
-    try:
-        reduces = "reduction" in inspect.signature(given).parameters
-    except ValueError:  # written in C
-        reduces = False
-    return Loss(name_of(given), _unreduced(given) if reduces else given)
-
-
-def _from_module(given: nn.Module, device: torch.device, dtype: torch.dtype) -> Loss:
-    reduction = getattr(given, "reduction", None)
-    if not isinstance(reduction, str):
-        return Loss(name_of(given), given)
-    if type(given).__module__.startswith("torch."):
-        module = copy.deepcopy(given).to(device, torch.promote_types(dtype, torch.float32))
-    else:
-        module = copy.copy(given)  # it may hold parts of the model
-    vars(module)["reduction"] = "none"
-    known = (facts for base, facts in _MODULES.items() if type(given).forward is base.forward)
-    kind, scores = next(known, ("any", "logits"))
-    own = reduction if reduction in ("sum", "batchmean") else None
-    ignored = getattr(given, "ignore_index", -100)
-    return Loss(name_of(given), module, kind, scores, 1, ignored, own, module)
-
-
-def _from_sequence_loss(given: SequenceLoss) -> Loss:
-    if not all(given.averages) and not all(given.sums):
-        raise ValueError(
-            "With these flags SequenceLoss gives several numbers, but a lab trains on one. Turn on "
-            "both 'sum' flags or both 'average' flags."
-        )
-
-    def losses(logits: Tensor, target: Tensor) -> Tensor:
-        if logits.ndim != 3:
-            raise ValueError(f"SequenceLoss takes logits [B, T, C], not {tuple(logits.shape)}.")
-        if given.softmax_loss_function is not None and not target.is_floating_point():
-            target = target.clamp(min=0)  # it may not know that -100 is padding
-        return position_losses(logits, target, given.softmax_loss_function)
-
-    reduction = "nonzero_mean" if all(given.sums) else "weighted_mean"
-    return Loss("SequenceLoss", losses, "classes", reduction=reduction)

@@ -3,29 +3,51 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
-import torch
 from torch import Tensor
 
-from labkit.engine.formula import Part
-from labkit.engine.patterns import Patterns
-from labkit.engine.schedules import Scheduled, check_number
+from labkit.engine.formula import Part, built_in
+from labkit.engine.patterns import Patterns, check_number
+from labkit.engine.schedules import Scheduled
+from labkit.engine.updater import Updater
+
+Number = TypeVar("Number", float, Tensor)  # a sweep has a column of them, one for each run
 
 
 @dataclass(frozen=True, repr=False)
 class Regularizer(Part):
+    """A coefficient k, and the parameters that it acts on."""
+
     coefficient: Scheduled
     on: Patterns | None = None
 
     def __post_init__(self) -> None:
         check_number(self.coefficient, f"The coefficient of {type(self).__name__}")
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, object]:
         return {k: v for k, v in vars(self).items() if v is not None and v is not True}
 
 
-class L1(Regularizer):
+class Penalty(Regularizer):
+    """A regularizer that adds k `_size(p)` to the loss, and so k `_slope(p)` to the gradient."""
+
+    _slope_code = ""  # `_slope` of `p`, for `lab.export`
+
+    def _size(self, p: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _slope(self, p: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def penalty_sign(updater: Updater) -> int:
+    """-1 if the updater will negate the gradient: a penalty must still shrink the weights."""
+    return -1 if updater._maximizes else 1
+
+
+@built_in
+class L1(Penalty):
     """Pulls weights to exactly zero. `on` chooses them; by default, those with two or more axes.
 
     >>> print(lk.L1(1e-4, on="*.weight").formula)
@@ -34,15 +56,17 @@ class L1(Regularizer):
     """
 
     formula = "g = g + k sign(p)\npenalty = k sum(abs(p))"
+    _slope_code = "p.sgn()"
 
-    def _add_penalty(self, total: Tensor, parameters: list[Tensor], k: float) -> Tensor:
-        return total.add(torch.stack(torch._foreach_norm(parameters, 1)).sum(), alpha=k)
+    def _size(self, p: Tensor) -> Tensor:
+        return p.abs()
 
-    def _slope(self, parameter: Tensor) -> Tensor:
-        return parameter.sgn()
+    def _slope(self, p: Tensor) -> Tensor:
+        return p.sgn()
 
 
-class L2(Regularizer):
+@built_in
+class L2(Penalty):
     """Keeps weights small. `on` chooses them; by default, those with two or more axes.
 
     It is what torch's `weight_decay` does in SGD and Adam.
@@ -53,15 +77,16 @@ class L2(Regularizer):
     """
 
     formula = "g = g + k p\npenalty = k sum(p^2) / 2"
+    _slope_code = "p"
 
-    def _add_penalty(self, total: Tensor, parameters: list[Tensor], k: float) -> Tensor:
-        norms = torch.stack(torch._foreach_norm(parameters, 2))
-        return total.add(norms.dot(norms), alpha=k / 2)
+    def _size(self, p: Tensor) -> Tensor:
+        return p.abs().square() / 2
 
-    def _slope(self, parameter: Tensor) -> Tensor:
-        return parameter
+    def _slope(self, p: Tensor) -> Tensor:
+        return p
 
 
+@built_in
 @dataclass(frozen=True, repr=False)
 class WeightDecay(Regularizer):
     """Shrinks weights after the updater has run, as AdamW does. It reports no penalty.
@@ -78,3 +103,10 @@ class WeightDecay(Regularizer):
     @property
     def formula(self) -> str:
         return "u = u + k lr p" if self.apply_lr else "u = u + k p"
+
+    def _fraction(self, k: Number, lr: Number) -> Number:
+        """How much of each parameter is added to its update."""
+        return k * lr if self.apply_lr else k
+
+    def _code(self, k: str, lr: str | None) -> str:
+        return f"{k} * {lr}" if self.apply_lr and lr else k

@@ -7,12 +7,14 @@ A rate, a momentum, a coefficient or a loss weight may be one of these, or any s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any
 
-LONGEST_WARMUP = 50_000
+from labkit.engine.formula import Script, Setting, built_in, spell
+from labkit.engine.patterns import check_number
+
 Scheduled = float | Callable[[int, int], float]
 
 
@@ -34,57 +36,15 @@ def has_base(value: Scheduled) -> bool:
     return all(has_base(vars(value).get(part, 0)) for part in ("value", "new"))
 
 
-def peak_of(value: Scheduled, past: Sequence[tuple[int, int]]) -> float:
-    """The max over these `(iteration, epoch)`, or the top of the rise that it is part of."""
-    values = [value_at(value, *point) for point in past]
-    best = values.index(max(values))
-    starts = past[max(0, best - 1) : best + 1]  # the top may lie between two of the points
-    return float(max(values[best], *(_top_of_rise(value, *start) for start in starts)))
-
-
-def _top_of_rise(value: Scheduled, iteration: int, epoch: int) -> float:
-    """Where a rise from here ends; 0 for one with no end."""
-    top = value_at(value, iteration, epoch)
-    for _ in range(LONGEST_WARMUP):
-        for point in ((iteration + 1, epoch), (iteration, epoch + 1)):
-            try:
-                ahead = value_at(value, *point)
-            except OverflowError:
-                return 0
-            except Exception:  # it is not defined so far ahead
-                continue
-            if ahead > top:
-                top, (iteration, epoch) = ahead, point
-                break
-        else:
-            return float(top) if math.isfinite(top) else 0
-    return 0
-
-
-def check_number(
-    value: Any, name: str, low: float = 0, high: float = math.inf, *, scheduled: bool = True
-) -> None:
-    """Refuse all but a finite number from `low` to `high`, or a schedule that starts with one."""
-    if scheduled and callable(value):
-        try:
-            value = float(value(0, 0))
-        except TypeError as error:
-            raise TypeError(
-                f"A schedule for {name} must take (iteration, epoch) and return a number: {error}"
-            ) from error
-    if not isinstance(value, Real) or not (low <= float(value) <= high and math.isfinite(value)):
-        span = f" from {low} to {high}" if high < math.inf else f" of at least {low}"
-        span = span if low > -math.inf else ""
-        raise ValueError(f"{name} must be a finite number{span}, not {value!r}.")
-
-
-def _check_positive(value: Any, name: str) -> None:
+def _check_positive(value: object, name: str) -> None:
     if not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a number above 0, not {value!r}.")
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Schedule(Setting):
+    """A built-in schedule. `_at` gives its value at i, and `_code` the same for `lab.export`."""
+
     _: KW_ONLY
     by: str = "iteration"
 
@@ -106,7 +66,16 @@ class Schedule:
     def _at(self, i: int) -> float:
         raise NotImplementedError
 
+    def _code(self, script: Script, what: str) -> str:
+        raise NotImplementedError
 
+    def _heading(self) -> str:
+        given = [spell(part) for name, part in vars(self).items() if name != "by"]
+        given += ["by='epoch'"] * (self.by == "epoch")
+        return f"{type(self).__name__}({', '.join(given)})"
+
+
+@built_in
 @dataclass(frozen=True)
 class Exponential(Schedule):
     """value x rate^(i / every). A staircase rounds i / every down.
@@ -123,7 +92,14 @@ class Exponential(Schedule):
     def _at(self, i: int) -> float:
         return self.value * self.rate ** (i // self.every if self.staircase else i / self.every)
 
+    def _code(self, script: Script, what: str) -> str:
+        i = script.counter(self.by)
+        if self.every != 1:
+            i = f"({i} {'//' if self.staircase else '/'} {script.value(self.every)})"
+        return f"{script.value(self.value)} * {script.value(self.rate)} ** {i}"
 
+
+@built_in
 @dataclass(frozen=True)
 class Piecewise(Schedule):
     """The value at the largest key that is not above i.
@@ -150,7 +126,13 @@ class Piecewise(Schedule):
     def _at(self, i: int) -> float:
         return self.values[max(start for start in self.values if start <= i)]
 
+    def _code(self, script: Script, what: str) -> str:
+        i, ends = script.counter(self.by), map(script.value, list(self.values)[1:])
+        *values, last = map(script.value, self.values.values())
+        return "".join(f"{value} if {i} < {end} else " for value, end in zip(values, ends)) + last
 
+
+@built_in
 @dataclass(frozen=True)
 class Cosine(Schedule):
     """low + (value - low)(1 + cos(pi i / length)) / 2, and low from `length` on.
@@ -164,9 +146,14 @@ class Cosine(Schedule):
     low: float = 0
 
     def _at(self, i: int) -> float:
-        return _ease(self.value, self.low, i / self.length)
+        return ease(self.value, self.low, i / self.length)
+
+    def _code(self, script: Script, what: str) -> str:
+        value, low, length = map(script.value, (self.value, self.low, self.length))
+        return f"{script.define(ease)}({value}, {low}, {script.counter(self.by)} / {length})"
 
 
+@built_in
 @dataclass(frozen=True)
 class OneCycle(Schedule):
     """The rate of torch's `OneCycleLR`: up from peak / 25, then down to peak / 250,000.
@@ -185,10 +172,20 @@ class OneCycle(Schedule):
     def _at(self, i: int) -> float:
         top, last = 0.3 * self.length - 1, self.length - 1
         if i < top:
-            return _ease(self.peak / 25, self.peak, i / top)
-        return _ease(self.peak, self.peak / 25 / 1e4, (i - top) / (last - top))
+            return ease(self.peak / 25, self.peak, i / top)
+        return ease(self.peak, self.peak / 25 / 1e4, (i - top) / (last - top))
+
+    def _code(self, script: Script, what: str) -> str:
+        i, wave, peak = script.counter(self.by), script.define(ease), script.value(self.peak)
+        top = 0.3 * self.length - 1
+        rise, fall = f"{top:.15g}", f"{self.length - 1 - top:.15g}"
+        return (
+            f"{wave}({peak} / 25, {peak}, {i} / {rise}) if {i} < {rise} "
+            f"else {wave}({peak}, {peak} / 250_000, ({i} - {rise}) / {fall})"
+        )
 
 
+@built_in
 @dataclass(frozen=True)
 class Warmup(Schedule):
     """A number or another schedule, times min(1, (i + 1) / length).
@@ -206,7 +203,12 @@ class Warmup(Schedule):
     def _at(self, i: int) -> float:
         return min(1, (i + 1) / self.length)
 
+    def _code(self, script: Script, what: str) -> str:
+        i, length = script.counter(self.by), script.value(self.length)
+        return f"{script.factor(self.value, what)} * min(1, ({i} + 1) / {length})"
 
+
+@built_in
 @dataclass(frozen=True)
 class Scaled(Schedule):
     """A schedule stretched so that what was `old` becomes `new`: the work of `lab.set(lr=...)`."""
@@ -225,6 +227,11 @@ class Scaled(Schedule):
             return base_of(self.new)  # `old` stands for the function's base
         return base_of(self.value) / self.old * base_of(self.new)
 
+    def _code(self, script: Script, what: str) -> str:
+        value, new = script.factor(self.value, what), script.factor(self.new, what)
+        return f"{value} / {script.value(self.old)} * {new}"
 
-def _ease(start: float, end: float, progress: float) -> float:
+
+def ease(start: float, end: float, progress: float) -> float:
+    """Half a cosine wave from start to end."""
     return end + (start - end) * (1 + math.cos(math.pi * min(1, progress))) / 2

@@ -7,14 +7,19 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
-from labkit.engine.formula import Part
-from labkit.engine.patterns import name_of, unknown
-from labkit.engine.schedules import Scheduled, check_number, value_at
+from labkit.engine.formula import Part, built_in
+from labkit.engine.patterns import check_number, name_of, unknown
+from labkit.engine.schedules import Scheduled, value_at
+
+Rule = Callable[..., Tensor]  # of (gradient, state, **options)
+Options = dict[str, Any]
 
 
 class State:
@@ -31,7 +36,7 @@ class State:
             raise AttributeError(name)
         raise AttributeError(f"There is no state.{name}. Ask for it: state=[{name!r}].")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Tensor) -> None:
         """`state.velocity = ...` writes into the flat state, as work in place would."""
         if name == "t":
             raise AttributeError("state.t is counted for you: read it, but do not set it.")
@@ -39,6 +44,7 @@ class State:
             tensor.copy_(value)
 
 
+@built_in
 class Updater(Part):
     """Your own rule: `rule(gradient, state, **options)` returns the update.
 
@@ -52,8 +58,9 @@ class Updater(Part):
     0.1
     """
 
-    def __init__(self, rule: Callable[..., Any], state: Sequence[str] = (), **options: Any) -> None:
-        self.rule, self._options = rule, options
+    def __init__(self, rule: Rule, state: Sequence[str] = (), **options: object) -> None:
+        self.rule = rule
+        self._options: Options = options
         self._state = (state,) if isinstance(state, str) else tuple(state)
         self._check()
 
@@ -67,7 +74,7 @@ class Updater(Part):
         return self._state
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Options:
         return dict(self._options)
 
     @property
@@ -83,7 +90,7 @@ class Updater(Part):
         except (OSError, TypeError):
             return f"u = {self.name}({', '.join(['g', 'state', *self._options])})"
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with other options.
 
         >>> lk.SGD(0.1).replace(momentum=0.9).options["momentum"]
@@ -103,11 +110,33 @@ class Updater(Part):
     def __hash__(self) -> int:
         return hash((type(self), self.name))
 
-    def _at(self, iteration: int, epoch: int) -> dict[str, Any]:
+    def _at(self, iteration: int, epoch: int) -> Options:
+        """The options that the rule gets in a step, with each schedule read."""
         return {key: value_at(value, iteration, epoch) for key, value in self._options.items()}
 
-    def _arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> Options:
         return self._options
+
+    @property
+    def _maximizes(self) -> bool:
+        """Whether it is known to negate the gradient, and so to climb the loss."""
+        return False
+
+    def _torch_class(self) -> type | None:
+        """The class of `torch.optim` that does the same, for `lab.export`."""
+        return None
+
+    def _saved(self) -> dict[str, object]:
+        """What a checkpoint stores: the arguments of `_from_saved`."""
+        return {"options": self.options, "rule": self.rule, "state": list(self.state)}
+
+    @classmethod
+    def _from_saved(cls, options: Options, rule: Rule, state: Sequence[str]) -> Self:
+        return cls(rule, state, **options)
+
+    def _starts_afresh(self, state: Mapping[str, object]) -> bool:
+        """Whether to drop what a parameter kept under other options of this rule."""
+        return False
 
     def _check(self) -> None:
         for name in self._state:
@@ -122,3 +151,67 @@ class Updater(Part):
             ) from None
         if "lr" in self._options:
             check_number(self.lr, "lr")
+
+
+class Elementwise(Updater):
+    """A rule that treats each weight alone, and gives an update in proportion to `lr`.
+
+    So a sweep can update many runs in one call. `lab.export` writes the class of `torch.optim`
+    that has the same name and options, or else copies the rule's source.
+    """
+
+    @property
+    def formula(self) -> str:
+        turn = ["g = -g"] if self._maximizes else []
+        return "\n".join(turn + [f"{name} = {value}" for name, value in self._equations()])
+
+    def _equations(self) -> list[tuple[str, str]]:
+        """The rule under these options, as assignments in order. State starts at zero."""
+        raise NotImplementedError
+
+    def _with_momentum(self, velocity: str, update: str, without: str) -> list[tuple[str, str]]:
+        """The last equations of a rule that leaves its velocity alone while the momentum is 0."""
+        momentum = self._options["momentum"]
+        if callable(momentum):
+            velocity = f"velocity if momentum = 0, else {velocity}"
+            update = f"{without} if momentum = 0, else {update}"
+        return [("velocity", velocity), ("u", update)] if momentum else [("u", without)]
+
+    def _check(self) -> None:
+        for key, value in self._options.items():
+            if key == "betas":
+                if not isinstance(value, (tuple, list)) or len(value) != 2:
+                    raise ValueError(f"betas must be two numbers, not {value!r}.")
+                for beta in value:
+                    check_number(beta, "Each of the betas", high=math.nextafter(1, 0))
+            elif key not in ("nesterov", "amsgrad", "centered", "maximize"):
+                check_number(value, key, high=1 if key in ("rho", "alpha") else math.inf)
+        if "betas" in self._options:
+            self._options["betas"] = tuple(self._options["betas"])
+        if self._options.get("nesterov"):
+            if not self._options["momentum"] or self._options["dampening"]:
+                raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
+
+    def _arguments(self) -> Options:
+        """The rate, and what differs from its default."""
+        usual = inspect.signature(type(self)).parameters
+        return {k: v for k, v in self._options.items() if k == "lr" or v != usual[k].default}
+
+    def _at(self, iteration: int, epoch: int) -> Options:
+        options = super()._at(iteration, epoch)
+        options.pop("maximize", None)  # the rule gets the gradient already negated
+        return options
+
+    @property
+    def _maximizes(self) -> bool:
+        return bool(self._options.get("maximize"))
+
+    def _torch_class(self) -> type | None:
+        return getattr(torch.optim, self.name, None)
+
+    def _saved(self) -> dict[str, object]:
+        return {"options": self.options}
+
+    @classmethod
+    def _from_saved(cls, options: Options, rule: object = None, state: object = ()) -> Self:
+        return cls(**options)

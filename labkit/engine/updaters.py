@@ -1,74 +1,39 @@
-"""The built-in updaters. Each rule writes its result to `state.out`, which saves a copy."""
+"""The built-in updaters. Each rule writes its result to `state.out`, which saves a copy.
+
+To add one, write its rule and its class here. Checkpoints, sweeps and export then know it.
+"""
 
 from __future__ import annotations
 
-import inspect
 import math
-from typing import Any
+from collections.abc import Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.engine.schedules import Scheduled, check_number
-from labkit.engine.updater import State, Updater
-
-
-class _BuiltIn(Updater):
-    @property
-    def formula(self) -> str:
-        turn = ["g = -g"] if self._options["maximize"] else []
-        return "\n".join(turn + [f"{name} = {value}" for name, value in self._equations()])
-
-    def _equations(self) -> list[tuple[str, str]]:
-        """The rule under these options, as assignments in order. State starts at zero."""
-        raise NotImplementedError
-
-    def _with_momentum(self, velocity: str, update: str, without: str) -> list[tuple[str, str]]:
-        """The last equations of a rule that leaves its velocity alone while the momentum is 0."""
-        momentum = self._options["momentum"]
-        if callable(momentum):
-            velocity = f"velocity if momentum = 0, else {velocity}"
-            update = f"{without} if momentum = 0, else {update}"
-        return [("velocity", velocity), ("u", update)] if momentum else [("u", without)]
-
-    def _check(self) -> None:
-        for key, value in self._options.items():
-            if key == "betas":
-                if not isinstance(value, (tuple, list)) or len(value) != 2:
-                    raise ValueError(f"betas must be two numbers, not {value!r}.")
-                for beta in value:
-                    check_number(beta, "Each of the betas", high=math.nextafter(1, 0))
-            elif key not in ("nesterov", "amsgrad", "centered", "maximize"):
-                check_number(value, key, high=1 if key in ("rho", "alpha") else math.inf)
-        if "betas" in self._options:
-            self._options["betas"] = tuple(self._options["betas"])
-        if self._options.get("nesterov"):
-            if not self._options["momentum"] or self._options["dampening"]:
-                raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
-
-    def _arguments(self) -> dict[str, Any]:
-        """The rate, and what differs from its default."""
-        usual = inspect.signature(type(self)).parameters
-        return {k: v for k, v in self._options.items() if k == "lr" or v != usual[k].default}
-
-    def _at(self, iteration: int, epoch: int) -> dict[str, Any]:
-        options = super()._at(iteration, epoch)
-        del options["maximize"]  # the block turns the gradient round
-        return options
+from labkit.engine.formula import built_in
+from labkit.engine.schedules import Scheduled
+from labkit.engine.updater import Elementwise, State
 
 
 def sgd(
     gradient: Tensor, state: State, lr: float, momentum: float, dampening: float, nesterov: bool
 ) -> Tensor:
-    """The velocity starts as the first gradient, whatever the dampening."""
+    """The velocity starts as the first gradient that meets a momentum, whatever the dampening."""
+    may_start_late = "unstarted" in vars(state)  # which is 1 until a scheduled momentum leaves 0
     if momentum:
         state.velocity.mul_(momentum).add_(gradient, alpha=1 - dampening if state.t > 1 else 1)
+        if may_start_late:
+            state.velocity.copy_(torch.where(state.unstarted == 1, gradient, state.velocity))
+            state.unstarted.zero_()
         gradient = gradient.add(state.velocity, alpha=momentum) if nesterov else state.velocity
+    elif may_start_late and state.t == 1:
+        state.unstarted.fill_(1)
     return torch.mul(gradient, lr, out=state.out)
 
 
-class SGD(_BuiltIn):
+@built_in
+class SGD(Elementwise):
     """Stochastic gradient descent, with momentum if asked, as `torch.optim.SGD`.
 
     >>> lk.SGD(0.1, momentum=0.9).state
@@ -90,13 +55,28 @@ class SGD(_BuiltIn):
 
     @property
     def state(self) -> tuple[str, ...]:
-        return ("velocity",) if self._options["momentum"] else ()
+        momentum = self._options["momentum"]
+        if callable(momentum) and self._options["dampening"]:
+            return ("velocity", "unstarted")
+        return ("velocity",) if momentum else ()
+
+    def _starts_afresh(self, state: Mapping[str, object]) -> bool:
+        velocity = state.get("velocity")
+        started = isinstance(velocity, Tensor) and bool(velocity.any())
+        return bool(self._options["dampening"]) and not started
 
     def _equations(self) -> list[tuple[str, str]]:
+        update = "lr (g + momentum velocity)" if self._options["nesterov"] else "lr velocity"
+        if "unstarted" in self.state:
+            velocity = "momentum velocity + (1 - dampening (1 - unstarted)) g"
+            return [
+                ("unstarted", "1 if t = 1, else unstarted"),
+                *self._with_momentum(velocity, update, without="lr g"),
+                ("unstarted", "unstarted if momentum = 0, else 0"),
+            ]
         velocity = "momentum velocity + g"
         if self._options["dampening"]:
             velocity = "g if t = 1, else momentum velocity + (1 - dampening) g"
-        update = "lr (g + momentum velocity)" if self._options["nesterov"] else "lr velocity"
         return self._with_momentum(velocity, update, without="lr g")
 
 
@@ -105,8 +85,6 @@ def adam(
 ) -> Tensor:
     """Divide the running mean of the gradient by the root of its running mean square."""
     beta1, beta2 = betas
-    if type(gradient) is Tensor and gradient.is_cpu and gradient.ndim == 1:
-        return _adam_in_one_pass(gradient, state, lr, beta1, beta2, eps, amsgrad)
     state.mean.lerp_(gradient, 1 - beta1)
     square = state.square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
     if amsgrad:
@@ -115,34 +93,8 @@ def adam(
     return torch.div(state.mean, size, out=state.out).mul_(lr / (1 - beta1**state.t))
 
 
-def _adam_in_one_pass(
-    gradient: Tensor, state: State, lr: float, beta1: float, beta2: float, eps: float, amsgrad: bool
-) -> Tensor:
-    """torch's fused kernel does p -= lr (...). With p = 0 and -lr it leaves the update."""
-    if "count" not in vars(state):
-        number = np.zeros((), np.float32)  # writing to it sets the tensor, with no call to torch
-        vars(state)["count"] = number, torch.from_numpy(number)
-    number, count = vars(state)["count"]
-    number[()] = state.t
-    torch._fused_adam_(
-        [state.out.zero_()],
-        [gradient],
-        [state.mean],
-        [state.square],
-        [state.largest] if amsgrad else [],
-        [count],
-        lr=-lr,
-        beta1=beta1,
-        beta2=beta2,
-        weight_decay=0.0,
-        eps=eps,
-        amsgrad=amsgrad,
-        maximize=False,
-    )
-    return state.out
-
-
-class Adam(_BuiltIn):
+@built_in
+class Adam(Elementwise):
     """Steps of about the size `lr`, whatever the gradient's scale, as `torch.optim.Adam`.
 
     With `lk.WeightDecay` it is AdamW.
@@ -192,7 +144,8 @@ def adagrad(
     return torch.div(gradient, size, out=state.out).mul_(lr / (1 + (state.t - 1) * lr_decay))
 
 
-class Adagrad(_BuiltIn):
+@built_in
+class Adagrad(Elementwise):
     """Steps that shrink as a weight's squared gradients add up, as `torch.optim.Adagrad`.
 
     >>> lk.Adagrad().lr
@@ -233,7 +186,8 @@ def adadelta(gradient: Tensor, state: State, lr: float, rho: float, eps: float) 
     return torch.mul(delta, lr, out=state.out)
 
 
-class Adadelta(_BuiltIn):
+@built_in
+class Adadelta(Elementwise):
     """Steps scaled by the size of recent steps, as `torch.optim.Adadelta`.
 
     >>> lk.Adadelta().state
@@ -279,7 +233,8 @@ def rmsprop(
     return torch.mul(scaled, lr, out=state.out)
 
 
-class RMSprop(_BuiltIn):
+@built_in
+class RMSprop(Elementwise):
     """The gradient divided by its recent size, as `torch.optim.RMSprop`.
 
     >>> lk.RMSprop(centered=True).state

@@ -8,38 +8,18 @@ import hashlib
 import math
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.engine import schedules, updaters
-from labkit.engine.averaging import Average
-from labkit.engine.clipping import Clip, Normalize
-from labkit.engine.losses import Term
-from labkit.engine.metrics import ModelMetric, WholeSetMetric
+from labkit.engine.formula import BUILT_IN, is_built_in
 from labkit.engine.patterns import name_of
-from labkit.engine.regularizers import L1, L2, WeightDecay
 from labkit.engine.stages import STAGES
 from labkit.engine.updater import Updater
 from labkit.runtime.edits import Change
 from labkit.runtime.settings import Settings
-from labkit.runtime.torch_optimizer import TorchOptimizer
-
-# The names and the fields of these classes are part of the file format.
-RECORDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        *(Average, Clip, Normalize, L1, L2, WeightDecay, Term, ModelMetric, WholeSetMetric, Change),
-        *(schedules.Exponential, schedules.Piecewise, schedules.Cosine, schedules.OneCycle),
-        *(schedules.Warmup, schedules.Scaled),
-    )
-}
-UPDATERS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (updaters.SGD, updaters.Adam, updaters.Adagrad, updaters.Adadelta, updaters.RMSprop)
-}
 
 
 class MissingCode(ValueError):
@@ -85,18 +65,13 @@ class Encoder:
                 else {"set" if isinstance(value, set) else "tuple": parts}
             )
         kind = type(value).__name__
-        if RECORDS.get(kind) is type(value):
+        if isinstance(value, Updater) and is_built_in(value):
+            return {"updater": kind} | {key: inner(v, key) for key, v in value._saved().items()}
+        if is_built_in(value) or type(value) is Change:
             fields = {
                 f.name: inner(getattr(value, f.name), f.name) for f in dataclasses.fields(value)
             }
             return {"record": kind, "fields": fields}
-        if UPDATERS.get(kind) is type(value) or type(value) in (Updater, TorchOptimizer):
-            own = (
-                {}
-                if kind in UPDATERS
-                else {"rule": inner(value.rule, "rule"), "state": list(value.state)}
-            )
-            return {"updater": kind, "options": inner(value.options, "options"), **own}
         if not code:
             raise TypeError(
                 f"{place} holds a {kind}, which a checkpoint cannot store without pickle. Keep "
@@ -169,7 +144,8 @@ class Decoder:
             case "tuple" | "set":
                 return (tuple if tag == "tuple" else set)(self.decode(content))
             case "record":
-                return RECORDS[content](**{k: self.decode(v) for k, v in value["fields"].items()})
+                record = Change if content == "Change" else BUILT_IN[content]
+                return record(**{k: self.decode(v) for k, v in value["fields"].items()})
             case "stage":
                 return STAGES[content]
             case "optimizer":
@@ -180,12 +156,8 @@ class Decoder:
                 module._buffers.update(self.decode(value["buffers"]))
                 return module
             case "updater":
-                options = self.decode(value["options"])
-                if content in UPDATERS:
-                    return UPDATERS[content](**options)
-                if content == "TorchOptimizer":
-                    return TorchOptimizer(self.decode(value["rule"]), **options)
-                return Updater(self.decode(value["rule"]), value["state"], **options)
+                saved = {key: self.decode(part) for key, part in value.items() if key != tag}
+                return cast(type[Updater], BUILT_IN[content])._from_saved(**saved)
         return self._find(value["code"], value["place"], value["digest"])
 
     def _find(self, name: str, place: str, digest: str) -> Any:

@@ -14,7 +14,7 @@ from torch import nn
 
 from labkit.data.data import Data, as_data, whole_number
 from labkit.engine.formula import spell
-from labkit.engine.schedules import base_of, has_base, peak_of
+from labkit.engine.schedules import base_of, has_base
 from labkit.journal import checkpoint
 from labkit.journal.forks import check_independent, fork_runner
 from labkit.journal.stepping import Stepping
@@ -26,6 +26,7 @@ from labkit.runtime.explain import Blocks
 from labkit.runtime.hooks import look
 from labkit.runtime.inspection import InspectedStep
 from labkit.runtime.model_state import copy_model
+from labkit.runtime.peaks import peak_of
 from labkit.runtime.settings import Settings
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,9 @@ from labkit.engine.values import no_grad, widen
 class Averages:
     """The averages of the parameters that train, or have trained."""
 
-    def __init__(self, rule: Average | None, parameters: Mapping[str, Tensor], names: Any) -> None:
+    def __init__(
+        self, rule: Average | None, parameters: Mapping[str, Tensor], names: Container[str]
+    ) -> None:
         self.rule, self.parameters, self.names = rule, parameters, names
         self.start()
 
@@ -29,7 +31,7 @@ class Averages:
             self.count += 1
             with no_grad():
                 parameters = [widen(self.parameters[name]) for name in self.values]
-                share = 1 - self.rule._kept(self.count)
+                share = 1 - self.rule._decay_after(self.count)
                 torch._foreach_lerp_(list(self.values.values()), parameters, share)
         return self.values
 
@@ -46,11 +48,11 @@ class Averages:
         self.count: int = 0 if self.rule is None else state["count"]
         self.values: dict[str, Tensor] = {}
         for name, parameter in self.parameters.items() if self.rule else ():
-            kept = state["values"].get(name)
-            if kept is not None or name in self.names:
+            saved = state["values"].get(name)
+            if saved is not None or name in self.names:
                 self.values[name] = widen(parameter.detach()).clone()
-                if kept is not None and kept.shape == parameter.shape:
-                    self.values[name].copy_(kept)
+                if saved is not None and saved.shape == parameter.shape:
+                    self.values[name].copy_(saved)
 
 
 @contextmanager

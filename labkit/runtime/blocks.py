@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.engine.flat import Flat, Member, working_dtype
-from labkit.engine.updater import State, Updater
+from labkit.engine.updater import Elementwise, Options, State, Updater
+from labkit.runtime.flat import Flat, Member, working_dtype
+from labkit.runtime.kernels import fastest
+
+MemberState = dict[str, Any]  # tensors and the count "t"; a torch optimizer may keep anything
 
 
 class Block:
-    """`range` is its place in the flat gradient, and `state_range` in the flat state.
+    """Parameters that one call of an updater serves.
 
+    `range` is their place in the flat gradient, and `state_range` in the flat state.
     `state` has a flat tensor per name, and `counts` the number of updates of each member.
     """
 
@@ -25,8 +29,10 @@ class Block:
         self.counts = dict.fromkeys((member.name for member in members), 0)
         self.state: dict[str, Tensor] = {}
         self.state_range = range(0)
+        self._rule = fastest(updater.rule)
+        self._negates = isinstance(updater, Elementwise) and updater._maximizes
         self._member_views: dict[str, dict[str, Tensor]] = {}
-        self._views: dict[tuple[Any, ...], tuple[Tensor, State]] = {}
+        self._views: dict[tuple[int, int, int], tuple[Tensor, State]] = {}
 
     @property
     def state_size(self) -> int:
@@ -37,7 +43,7 @@ class Block:
         rows = flat_state[start : self.state_range.stop].view(-1, len(self.range))
         self.state = dict(zip(self.updater.state, rows))
 
-    def update(self, gradients: Flat, updates: Flat, options: dict[str, Any]) -> None:
+    def update(self, gradients: Flat, updates: Flat, options: Options) -> None:
         """Run the updater once; or, if some members sat out, once per stretch of equal counts."""
         counts = self.counts
         if gradients.whole and len(set(counts.values())) == 1:
@@ -54,7 +60,7 @@ class Block:
                 self.counts = {**self.counts, **{member.name: count for member in stretch}}
 
     def _run(
-        self, start: int, stop: int, t: int, gradients: Flat, updates: Flat, options: dict[str, Any]
+        self, start: int, stop: int, t: int, gradients: Flat, updates: Flat, options: Options
     ) -> None:
         source = gradients.buffers[self.buffer]
         key = (id(source), start, stop)
@@ -66,12 +72,12 @@ class Block:
         gradient, state = self._views[key]
         self.follow_rule(gradient, state, t, options)
 
-    def follow_rule(self, gradient: Tensor, state: State, t: int, options: dict[str, Any]) -> None:
+    def follow_rule(self, gradient: Tensor, state: State, t: int, options: Options) -> None:
         """Leave update number `t` in `state.out`."""
         vars(state)["t"] = t
-        if "maximize" not in options and self.updater._options.get("maximize"):
+        if self._negates:
             gradient = -gradient
-        update = self.updater.rule(gradient, state, **options)
+        update = self._rule(gradient, state, **options)
         if update is not state.out:
             if not isinstance(update, Tensor) or update.shape != gradient.shape:
                 came = tuple(update.shape) if isinstance(update, Tensor) else type(update).__name__
@@ -81,15 +87,17 @@ class Block:
                 )
             state.out.copy_(update.detach())
 
-    def state_of(self, member: Member) -> dict[str, Any]:
+    def state_of(self, member: Member) -> MemberState:
         """One member's state, as views in its own shape, and its count `t`."""
         if member.name not in self._member_views:
             views = {name: member.view(flat, self.range.start) for name, flat in self.state.items()}
             self._member_views[member.name] = views
         return {**self._member_views[member.name], "t": self.counts[member.name]}
 
-    def load_state(self, member: Member, state: dict[str, Any]) -> None:
+    def load_state(self, member: Member, state: MemberState) -> None:
         """Take over a member's state. What is not given starts from zero."""
+        if set(state) != {"t", *self.state} and self.updater._starts_afresh(state):
+            state = {}
         self.counts[member.name] = state.get("t", 0)
         for name, flat in self.state.items():
             view = member.view(flat, self.range.start)

@@ -15,10 +15,10 @@ from labkit.data.cursors import Cursor, open_cursor
 from labkit.data.data import Data, as_data
 from labkit.data.streams import Streams, derive_seed
 from labkit.data.trees import copy_tree, join_trees, leaves, map_tree
-from labkit.engine.metrics import higher_is_better
 from labkit.engine.model import call_model
 from labkit.engine.values import careful
 from labkit.runtime.executor import name_the_stage
+from labkit.runtime.metric_objects import higher_is_better
 from labkit.runtime.metrics import numbers_in
 from labkit.runtime.tally import Row, Tally, figures_of
 

@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
 from labkit.data.trees import copy_tree
-from labkit.engine.flat import Flat, Member
 from labkit.engine.patterns import unknown
 from labkit.engine.updater import Updater
-from labkit.runtime.blocks import Block
+from labkit.runtime.blocks import Block, MemberState
+from labkit.runtime.flat import Flat, Member
 from labkit.runtime.torch_optimizer import TorchBlock, TorchOptimizer
 
 MOST_CACHED = 256  # a model that routes its rows may use other parameters in every step
 
 
+class SavedState(TypedDict):
+    """One parameter's updater state, with the rule and the shape that it belongs to."""
+
+    rule: str
+    shape: tuple[int, ...]
+    state: MemberState
+
+
 class Layout:
+    """The trained parameters in blocks, with a flat buffer for each field of the step."""
+
     def __init__(self, parameters: Mapping[str, Tensor], updaters: Mapping[str, Updater]) -> None:
-        groups: dict[tuple[Any, ...], list[str]] = {}
+        groups: dict[tuple[Updater, torch.dtype, torch.device], list[str]] = {}
         for name, updater in updaters.items():
             parameter = parameters[name]
             groups.setdefault((updater, parameter.dtype, parameter.device), []).append(name)
@@ -28,12 +38,12 @@ class Layout:
         kinds = list(dict.fromkeys(key[1:] for key in groups))  # a buffer per dtype and device
         self.sizes = [0] * len(kinds)
         self.blocks: list[Block] = []
-        for (updater, *kind), names in groups.items():
-            buffer, members = kinds.index(tuple(kind)), []
+        for (updater, dtype, device), names in groups.items():
+            buffer, members = kinds.index((dtype, device)), []
             for name in names:
                 start, parameter = self.sizes[buffer], parameters[name]
                 self.sizes[buffer] += parameter.numel() * (2 if parameter.is_complex() else 1)
-                members.append(Member(name, parameter, start, self.sizes[buffer]))
+                members.append(Member(name, parameter, start, self.sizes[buffer], buffer))
             block_type = TorchBlock if isinstance(updater, TorchOptimizer) else Block
             self.blocks.append(block_type(updater, members, buffer))
 
@@ -48,7 +58,7 @@ class Layout:
         members_by_name = {m.name: m for block in self.blocks for m in block.members}
         self.members = {name: members_by_name[name] for name in updaters}
         self.names = tuple(self.members)
-        self.resting: dict[str, dict[str, Any]] = {}  # state of parameters that are frozen now
+        self._frozen: dict[str, SavedState] = {}  # state of parameters that are frozen now
         self._buffers: dict[str, list[Tensor]] = {}
         self._flats: dict[tuple[str, tuple[str, ...]], Flat] = {}
 
@@ -72,18 +82,18 @@ class Layout:
             torch._foreach_copy_(flat.views, dense)
         return flat
 
-    def checked(self, name: str, value: Any) -> Tensor:
+    def checked(self, name: str, value: object) -> Tensor:
         """A copy of what the user gave for a parameter, if it fits."""
         shape = self.members[name].parameter.shape
-        value = torch.as_tensor(value).detach().to_dense()
-        if value.shape != shape:
+        tensor = torch.as_tensor(value).detach().to_dense()
+        if tensor.shape != shape:
             raise ValueError(
-                f"The value for {name!r} has the shape {tuple(value.shape)}, but must have that "
+                f"The value for {name!r} has the shape {tuple(tensor.shape)}, but must have that "
                 f"of the parameter, {tuple(shape)}."
             )
-        return value.clone()
+        return tensor.clone()
 
-    def adopt(self, field: str, given: Any, known: Mapping[str, Tensor]) -> Flat:
+    def adopt(self, field: str, given: object, known: Mapping[str, Tensor]) -> Flat:
         """Gather a dict that the user made. None, or a missing name, leaves a parameter alone."""
         if not isinstance(given, Mapping):
             raise TypeError(
@@ -96,13 +106,13 @@ class Layout:
         names = (name for name in self.names if given.get(name) is not None)
         return self.gather(field, {name: self.checked(name, given[name]) for name in names})
 
-    def states(self) -> dict[str, dict[str, Any]]:
+    def states(self) -> dict[str, MemberState]:
         """Views of each member's updater state, by name."""
         return {name: self.block_of[name].state_of(member) for name, member in self.members.items()}
 
-    def state_dict(self) -> dict[str, dict[str, Any]]:
+    def state_dict(self) -> dict[str, SavedState]:
         """A copy of the state of each parameter that has had an update, by name."""
-        states = dict(self.resting)
+        states = dict(self._frozen)
         for name, member in self.members.items():
             block = self.block_of[name]
             if block.counts[name]:
@@ -111,14 +121,14 @@ class Layout:
                 states[name] = {"rule": rule_of(block.updater), "shape": shape, "state": state}
         return states
 
-    def load_state_dict(self, states: Mapping[str, dict[str, Any]]) -> None:
+    def load_state_dict(self, states: Mapping[str, SavedState]) -> None:
         """State follows a parameter's name, as long as its rule and its shape are the same."""
-        self.resting = {name: kept for name, kept in states.items() if name not in self.members}
+        self._frozen = {name: saved for name, saved in states.items() if name not in self.members}
         for name, member in self.members.items():
-            block, kept = self.block_of[name], states.get(name, {})
-            fits = kept.get("rule") == rule_of(block.updater)
-            fits = fits and kept["shape"] == tuple(member.parameter.shape)
-            block.load_state(member, kept["state"] if fits else {})
+            block, saved = self.block_of[name], states.get(name)
+            fits = rule_of(block.updater), tuple(member.parameter.shape)
+            state = saved["state"] if saved and (saved["rule"], saved["shape"]) == fits else {}
+            block.load_state(member, state)
 
 
 def rule_of(updater: Updater) -> str:

@@ -15,25 +15,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.engine.evidence import Evidence, examine
-from labkit.engine.losses import Loss, Term, resolve_loss
-from labkit.engine.metrics import (
-    ModelMetric,
-    WholeSetMetric,
-    as_evident,
+from labkit.engine.losses import Loss, Term
+from labkit.engine.metrics import ModelMetric, WholeSetMetric, weighted_sums
+from labkit.engine.patterns import name_of
+from labkit.engine.step import Step
+from labkit.engine.values import align, divide, no_grad, readable, widen
+from labkit.runtime.evidence import Evidence, as_evident, examine
+from labkit.runtime.losses import resolve_loss
+from labkit.runtime.measures import of_loss, plain_loss, resolve_name
+from labkit.runtime.metric_objects import (
+    Sample,
+    Stateful,
     higher_is_better,
     is_stateful,
-    of_loss,
-    plain_loss,
     reads_classes,
-    resolve_name,
     torchmetrics_in,
     unmasked_rows,
     weight_keyword,
 )
-from labkit.engine.patterns import name_of
-from labkit.engine.step import Step
-from labkit.engine.values import align, divide, no_grad, readable, widen
 from labkit.runtime.objective import BARE, Head, Objective, per_output
 
 RESERVED = ("loss", "val_loss", "penalty", "lr", "iteration")
@@ -98,7 +97,7 @@ class Metric:
         place = self._objective, self._prefix, self._taken
         return Metric(self.given, self.head, self.weighted, *place, key)
 
-    def count(self, step: Step) -> tuple[Any, Any]:
+    def count(self, step: Step) -> tuple[Tensor, Tensor | float]:
         """The sum of this batch's weighted values, and the sum of their weights."""
         head = self.head
         if isinstance(head.loss, Term):
@@ -109,26 +108,19 @@ class Metric:
         else:
             values, mask = self.measure(self._loss(step), head.name, head.pair(step))
             weights = self._weights(step) if self.weighted else None
-        if mask is None and weights is None:
-            total = values.count_nonzero() if values.dtype == torch.bool else widen(values).sum()
-            return total, values.numel()
-        values = values if values.dtype == torch.float64 else values.float()
         if mask is not None:
             mask = align(mask, values, "mask", self.name)
-            values = torch.where(mask, values, 0)
         if weights is not None:
             weights = align(weights, values, "weight", self.name)
-            values = torch.where(weights != 0, values, 0)
-        counted: Any = mask if weights is None else weights if mask is None else weights * mask
-        return (values * counted).sum(), counted.expand_as(values).sum()
+        return weighted_sums(values, weights, mask)
 
-    def value(self, total: Any, weight: Any) -> Any:
+    def value(self, total: Tensor | float, weight: Tensor | float) -> Tensor | float:
         if isinstance(total, Tensor):  # it stays on its device until someone looks
             return divide(total, weight)
-        mean = total / weight if weight else math.nan
+        mean = total / float(weight) if weight else math.nan
         return self.finish(mean) if self.finish else mean
 
-    def sample(self, step: Step) -> tuple[Any, ...]:
+    def sample(self, step: Step) -> Sample:
         weights = self._weights(step)
         if self.weighted and weights is None:
             weights = torch.ones(step._rows, device=self.device)
@@ -136,7 +128,7 @@ class Metric:
             self.given, self._loss(step), self.head.name, self.head.pair(step), weights
         )
 
-    def fresh(self) -> Any:
+    def fresh(self) -> Stateful:
         """A copy with no state yet. The user's own object is never updated."""
         metric = copy.deepcopy(self.given)
         metric.reset()
@@ -145,31 +137,31 @@ class Metric:
             vars(metric).update(_enable_compute_groups=False, _groups_checked=False, _groups={})
         return metric.to(self.device) if isinstance(metric, torch.nn.Module) else metric
 
-    def feed(self, metric: Any, samples: list[tuple[Any, ...]]) -> tuple[float, bool]:
-        """Update an object. Returns NaN if a NaN spoils its value, else 0; and if any row came."""
-        samples, spoilt = [sample for sample in samples if len(sample[0])], 0.0
+    def feed(self, metric: Stateful, samples: list[Sample]) -> tuple[float, bool]:
+        """Update an object. Returns NaN if an output held one, else 0; and if any row came."""
+        samples, nan_flag = [sample for sample in samples if len(sample[0])], 0.0
         for output, target, *weights in samples:
             if self._hides_nan and output.isnan().any():
-                output, spoilt = output.nan_to_num(), math.nan
+                output, nan_flag = output.nan_to_num(), math.nan
             metric.update(output, target, **dict(zip([self.keyword], weights)))
-        return spoilt, bool(samples)
+        return nan_flag, bool(samples)
 
-    def compute(self, metric: Any, spoilt: float, counted: float) -> dict[str, float]:
+    def compute(self, metric: Stateful, nan_flag: float, counted: float) -> dict[str, float]:
         """An object's value by column, given the sums of what `feed` returned."""
-        if counted and not math.isnan(spoilt):
+        if counted and not math.isnan(nan_flag):
             return self.row(metric.compute())
         with warnings.catch_warnings(), suppress(Exception):  # only its keys are wanted
             warnings.simplefilter("ignore")
             return dict.fromkeys(self.row(metric.compute()), math.nan)
         return self.blank()
 
-    def on_batch(self, samples: list[tuple[Any, ...]]) -> dict[str, float]:
+    def on_batch(self, samples: list[Sample]) -> dict[str, float]:
         self._scratch.reset()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # one batch may well lack a class
             return self.compute(self._scratch, *self.feed(self._scratch, samples))
 
-    def row(self, value: Any) -> dict[str, float]:
+    def row(self, value: object) -> dict[str, float]:
         row = {}
         for key, number in numbers_in(value, self.name).items():
             if key is not None and key not in self.columns:
@@ -183,8 +175,8 @@ class Metric:
         keyed = [column for column in self.columns.values() if column != self.name]
         return dict.fromkeys(keyed or [self.name], math.nan)
 
-    def _picking(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def picked(*arguments: Any) -> Any:
+    def _picking(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def picked(*arguments: object) -> Tensor:
             values = function(*arguments)
             if type(values) is Tensor or not isinstance(values, Mapping):
                 return values
@@ -217,7 +209,7 @@ class Metric:
 
 
 class Metrics:
-    def __init__(self, objective: Objective, plain: Any, weighted: Any) -> None:
+    def __init__(self, objective: Objective, plain: object, weighted: object) -> None:
         self.objective, self.given = objective, (plain, weighted)
         self.of_model: list[ModelMetric] = []
         self.columns = Columns()
@@ -247,12 +239,12 @@ class Metrics:
             self._bound[names] = self._bind(step)
         return self._bound[names]
 
-    def measure(self, step: Step) -> dict[str, Any]:
+    def measure(self, step: Step) -> dict[str, Tensor | float]:
         with no_grad():
             return self._measure(step)
 
-    def _measure(self, step: Step) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+    def _measure(self, step: Step) -> dict[str, Tensor | float]:
+        values: dict[str, Tensor | float] = {}
         metrics = self.bound(step)[1]
         for place, metric in enumerate(metrics):
             if metric.has_state or metric.whole_set:
@@ -261,6 +253,7 @@ class Metrics:
                     if metric.has_state and step.training:
                         values |= metric.on_batch(samples)
                 continue
+            total: Tensor | float
             try:
                 total, weight = metric.count(step)
             except _GaveDict as keys:
@@ -285,7 +278,7 @@ class Metrics:
         taken = self.columns = Columns(columns.values())
         metrics = []
 
-        def add(given: Any, head: Head, weighted: bool, prefix: str) -> None:
+        def add(given: object, head: Head, weighted: bool, prefix: str) -> None:
             prefix += "weighted_" * weighted
             metrics.append(Metric(given, head, weighted, self.objective, prefix, taken))
 
@@ -309,13 +302,13 @@ class Metrics:
                     )
                 elif not judged and not isinstance(given, ModelMetric):
                     raise ValueError(
-                        "A metric needs an output with a target, and there is none. For a figure "
+                        "A metric needs an output with a target, and there is none. For a value "
                         "of the whole step, put an lk.Term in metrics=."
                     )
         return columns, metrics
 
 
-def numbers_in(value: Any, name: str) -> dict[str | None, float]:
+def numbers_in(value: object, name: str) -> dict[str | None, float]:
     """A metric's value by key. A lone number has the key None."""
     parts: Mapping[Any, Any] = _flatten(value) if isinstance(value, Mapping) else {None: value}
     numbers = {}
@@ -331,7 +324,7 @@ def numbers_in(value: Any, name: str) -> dict[str | None, float]:
     return numbers
 
 
-def _flatten(values: Mapping[Any, Any]) -> dict[str, Any]:
+def _flatten(values: Mapping[object, object]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, part in values.items():
         if isinstance(part, Mapping):
@@ -341,13 +334,13 @@ def _flatten(values: Mapping[Any, Any]) -> dict[str, Any]:
     return flat
 
 
-def _as_list(given: Any) -> list[Any]:
+def _as_list(given: object) -> list[object]:
     if given is None or isinstance(given, Mapping):
         return []
     return list(given) if isinstance(given, (list, tuple)) else [given]
 
 
-def _check(metric: Any) -> None:
+def _check(metric: object) -> None:
     if isinstance(metric, str):
         resolve_name(metric)
     elif isinstance(metric, type) or not (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,20 +11,17 @@ from torch import Tensor
 
 from labkit.data.batches import Batch, check_weights
 from labkit.data.trees import map_tree
-from labkit.engine.losses import Loss, Term, resolve_loss
-from labkit.engine.pairs import Pair, as_mask, make_pair, unreduced
-from labkit.engine.patterns import listing, unknown
-from labkit.engine.schedules import check_number, value_at
+from labkit.engine.losses import Loss, Pair, Term
+from labkit.engine.patterns import check_number, listing, unknown
+from labkit.engine.schedules import Scheduled, value_at
 from labkit.engine.step import Step
 from labkit.engine.values import align, readable, widen
-from labkit.engine.weighting import (
-    REDUCTIONS,
-    ClassWeights,
-    Share,
-    balanced,
-    divisor_of,
-    reduce,
-)
+from labkit.engine.weighting import REDUCTIONS, Share, balanced, divisor_of, effective_weights
+from labkit.runtime import kernels
+from labkit.runtime.class_weights import ClassWeights
+from labkit.runtime.losses import resolve_loss
+from labkit.runtime.pairs import as_mask, make_pair, unreduced
+from labkit.runtime.settings import Settings
 
 BARE = "output"  # the key of what was given once for all outputs, until their names are known
 
@@ -36,7 +33,7 @@ class Head:
         self.name, self.loss = name, loss
         own = None if isinstance(loss, Term) else loss.reduction
         self.reduction = own if own in REDUCTIONS else reduction
-        self.loss_weight: Any = 1.0
+        self.loss_weight: Scheduled = 1.0
         self.class_weights: ClassWeights | None = None
         self._ones: Tensor | None = None
 
@@ -53,6 +50,7 @@ class Head:
         return pair
 
     def losses(self, step: Step) -> Tensor:
+        """The unreduced losses, with the batch axis first."""
         if not isinstance(self.loss, Term):
             return unreduced(self.loss, self.name, self.pair(step), alone=step.inputs is None)
         values = self.loss.fn(step)
@@ -82,14 +80,13 @@ class Head:
             if self.class_weights is not None:
                 class_weights = self.class_weights(self.loss, pair).to(losses.dtype)
                 class_weights = align(class_weights, losses, "class weight", name)
-                weights = class_weights if weights is None else weights * class_weights
             if self.loss.module is not None:
                 own = self.loss.divisor_weights(pair.target, losses)
         if (mask := pair.mask) is not None:
             if isinstance(self.loss, Term) and mask.ndim > losses.ndim:
                 mask = mask.flatten(losses.ndim).any(-1)  # a sample counts if any position does
             mask = align(mask, losses, "mask", name)
-            weights = mask.to(losses.dtype) if weights is None else torch.where(mask, weights, 0)
+        weights = effective_weights(losses, weights, class_weights, mask)
         weights = weights if edited is None else align(edited, losses, "weight", name)
         divisor = divisor_of(losses, weights, mask, self.reduction, own)
         loss_weight = value_at(self.loss_weight, step.iteration, step.epoch)
@@ -102,7 +99,7 @@ class Head:
         divisor = 1 if share.summed else share.divisor
         if step._whole_divisors is not None:
             divisor = step._whole_divisors[self.name]
-        value = reduce(losses, share, divisor)
+        value = kernels.reduce(losses, share, divisor)
         if share.weights is not None:
             return share.weights.expand_as(losses), value
         if self._ones is None or self._ones.shape != losses.shape:
@@ -125,7 +122,9 @@ class Head:
 
 
 class Objective:
-    def __init__(self, settings: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """The losses of a lab. They are bound to the outputs once the model has named those."""
+
+    def __init__(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> None:
         self.settings, self.device, self.dtype = settings, device, dtype
         if settings.reduction not in REDUCTIONS:
             raise unknown("reduction", settings.reduction, REDUCTIONS)
@@ -148,7 +147,7 @@ class Objective:
         self.training_batches: Callable[[], Iterable[Batch]] = list  # for "balanced" to count
         self.balanced: dict[tuple[str, str], dict[int, float]] = {}
 
-    def by_output(self, value: Any, like: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def by_output(self, value: object, like: Mapping[str, object] | None = None) -> dict[str, Any]:
         """Targets, or weights or masks `like` those targets, as a dict by output name."""
         if value is None:
             return {}
@@ -167,8 +166,8 @@ class Objective:
             for field in ("targets", "sample_weights", "masks"):
                 given = getattr(step, field)
                 if BARE in given and names:
-                    spread = {**dict.fromkeys(names, given[BARE]), **given}
-                    setattr(step, field, {k: v for k, v in spread.items() if k != BARE})
+                    copies = {**dict.fromkeys(names, given[BARE]), **given}
+                    setattr(step, field, {k: v for k, v in copies.items() if k != BARE})
         for given in (step.sample_weights, step.masks):
             for name in given:
                 if name not in step.outputs and name not in self.names and name != BARE:
@@ -225,10 +224,10 @@ class Objective:
             self.balanced[name, loss.name] = balanced(loss, pairs)
         return self.balanced[name, loss.name]
 
-    def _resolve(self, loss: Any) -> Loss | Term:
+    def _resolve(self, loss: object) -> Loss | Term:
         return loss if isinstance(loss, Term) else resolve_loss(loss, self.device, self.dtype)
 
-    def _bind(self, outputs: Mapping[str, Any]) -> list[Head]:
+    def _bind(self, outputs: Mapping[str, object]) -> list[Head]:
         names, settings = list(outputs), self.settings
         if isinstance(self.given, (Mapping, list, tuple)):
             losses = per_output(self.given, names, "loss", self.terms)
@@ -259,7 +258,9 @@ class Objective:
         return heads
 
 
-def per_output(given: Any, names: list[str], setting: str, extra: Any = ()) -> dict[str, Any]:
+def per_output(
+    given: object, names: list[str], setting: str, extra: Container[str] = ()
+) -> dict[str, Any]:
     """A setting by output name, from one value for all, a dict by name or a list by position."""
     if isinstance(given, Mapping):
         for name, value in given.items():
@@ -278,18 +279,18 @@ def per_output(given: Any, names: list[str], setting: str, extra: Any = ()) -> d
     return dict.fromkeys(names, given)
 
 
-def is_by_output(class_weight: Any, names: Any) -> bool:
+def is_by_output(class_weight: object, names: Container[str]) -> bool:
     """Whether the keys of `class_weight` are outputs, and not classes."""
     return isinstance(class_weight, Mapping) and all(key in names for key in class_weight)
 
 
-def _lost_its_row(output: Any, target: Any) -> bool:
+def _lost_its_row(output: object, target: object) -> bool:
     """Whether the output for a lone row has no axis of length 1, as after `squeeze()`."""
     tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
     return tensors and target.shape[:1] == (1,) and 1 not in output.shape
 
 
-def _values(given: Any) -> list[Any]:
+def _values(given: object) -> list[object]:
     if isinstance(given, Mapping):
         return list(given.values())
     return list(given) if isinstance(given, (list, tuple)) else [given]

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from labkit.data.batches import Batch
-from labkit.engine.flat import Flat
 from labkit.engine.patterns import choose, listing
 from labkit.engine.schedules import value_at
 from labkit.engine.step import Step
 from labkit.engine.updater import Updater
 from labkit.runtime.averages import Averages
+from labkit.runtime.flat import Flat
 from labkit.runtime.layout import MOST_CACHED, Layout
 from labkit.runtime.metrics import Metrics
 from labkit.runtime.objective import Objective

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from labkit.engine.flat import Flat
 from labkit.engine.patterns import choose
-from labkit.engine.regularizers import Regularizer, WeightDecay
+from labkit.engine.regularizers import Penalty, Regularizer, WeightDecay, penalty_sign
 from labkit.engine.schedules import value_at
 from labkit.engine.step import Step
-from labkit.engine.updater import Updater
+from labkit.engine.updater import Options, Updater
 from labkit.engine.values import no_grad, widen
+from labkit.runtime.blocks import Block
+from labkit.runtime.flat import Flat
+from labkit.runtime.kernels import add_penalty
 from labkit.runtime.layout import MOST_CACHED, Layout
+
+Chosen = tuple[Block, list[Tensor], list[Tensor]]  # views in a flat buffer, and their parameters
 
 
 class Regularization:
@@ -25,15 +28,18 @@ class Regularization:
         self, parts: Sequence[Regularizer], layout: Layout, aliases: Mapping[str, str], zero: Tensor
     ) -> None:
         self.layout, self.zero = layout, zero
-        self.penalties: list[tuple[Any, set[str]]] = []
-        self.decays: list[tuple[Any, set[str]]] = []
+        self.penalties: list[tuple[Penalty, set[str]]] = []
+        self.decays: list[tuple[WeightDecay, set[str]]] = []
         for part in parts:
             if part.on is None:
                 names = {n for n, member in layout.members.items() if member.parameter.ndim > 1}
             else:
                 names = choose(part.on, aliases, f"{type(part).__name__}(on=...)")
-            (self.decays if isinstance(part, WeightDecay) else self.penalties).append((part, names))
-        self._chosen: dict[tuple[Any, ...], list[Any]] = {}
+            if isinstance(part, WeightDecay):
+                self.decays.append((part, names))
+            elif isinstance(part, Penalty):
+                self.penalties.append((part, names))
+        self._chosen: dict[tuple[int, tuple[str, ...], int], list[Chosen]] = {}
 
     def penalty(self, step: Step, trained: Sequence[str]) -> Tensor:
         """The reported penalty. It has no graph: `regularize` adds its gradient by formula."""
@@ -44,7 +50,7 @@ class Regularization:
                 k = value_at(part.coefficient, step.iteration, step.epoch)
                 if chosen and k:
                     with no_grad():
-                        total = part._add_penalty(total, list(map(widen, chosen)), k)
+                        total = add_penalty(total, part, list(map(widen, chosen)), k)
         return total
 
     def regularize(self, gradients: Flat, step: Step) -> Flat:
@@ -54,12 +60,13 @@ class Regularization:
         with no_grad():
             for part, names in self.penalties:
                 k = value_at(part.coefficient, step.iteration, step.epoch)
-                for _, views, parameters in self._by_block(gradients, names):
-                    torch._foreach_add_(views, [part._slope(p) for p in parameters], alpha=k)
+                for block, views, parameters in self._by_block(gradients, names):
+                    slopes = [part._slope(p) for p in parameters]
+                    torch._foreach_add_(views, slopes, alpha=k * penalty_sign(block.updater))
         return gradients
 
     def decay(
-        self, updates: Flat, step: Step, options_of: Callable[[Updater, Step], dict[str, Any]]
+        self, updates: Flat, step: Step, options_of: Callable[[Updater, Step], Options]
     ) -> Flat:
         if not self.decays:
             return updates
@@ -68,11 +75,11 @@ class Regularization:
             for part, names in self.decays:
                 k = value_at(part.coefficient, step.iteration, step.epoch)
                 for block, views, parameters in self._by_block(updates, names):
-                    options = options_of(block.updater, step) if part.apply_lr else {}
-                    torch._foreach_add_(views, parameters, alpha=k * options.get("lr", 1))
+                    lr = options_of(block.updater, step).get("lr", 1)
+                    torch._foreach_add_(views, parameters, alpha=part._fraction(k, lr))
         return updates
 
-    def _by_block(self, flat: Flat, names: set[str]) -> list[Any]:
+    def _by_block(self, flat: Flat, names: set[str]) -> list[Chosen]:
         """For each block, the views and the parameters that are both chosen and in this step."""
         key = (id(flat.buffers), flat.names, id(names))
         if key not in self._chosen:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from types import UnionType
 from typing import Any
 
 import numpy as np
@@ -13,27 +14,30 @@ import torch
 
 from labkit.data.data import whole_number
 from labkit.engine.averaging import Average
-from labkit.engine.clipping import Clip, Normalize
-from labkit.engine.patterns import unknown
+from labkit.engine.clipping import ClipRule
+from labkit.engine.patterns import Patterns, check_number, unknown
 from labkit.engine.regularizers import Regularizer
-from labkit.engine.schedules import Scaled, Scheduled, base_of, check_number, has_base, peak_of
+from labkit.engine.schedules import Scaled, Scheduled, base_of, has_base
 from labkit.engine.stages import STAGES, Stage
 from labkit.engine.updater import Updater
 from labkit.engine.updaters import Adam
+from labkit.runtime.peaks import peak_of
 
 
 @dataclass(frozen=True, eq=False)
 class Settings:
+    """What the user chose in `lk.Lab(...)` and `lab.set(...)`."""
+
     loss: Any
     loss_weights: Any = None
     class_weight: Any = None
     reduction: str = "weighted_mean"
-    metrics: Any = ()
-    weighted_metrics: Any = ()
-    updater: Any = Adam()
-    regularization: Any = ()
-    clip: Any = None
-    train_only: Any = None
+    metrics: object = ()
+    weighted_metrics: object = ()
+    updater: Updater | Mapping[Patterns, Updater] = Adam()
+    regularization: tuple[Regularizer, ...] = ()
+    clip: ClipRule | None = None
+    train_only: Patterns | Callable[[int, int], Patterns | None] | None = None
     average: Average | None = None
     check_every: int | None = None
     micro_batch: int | None = None
@@ -48,11 +52,11 @@ class Settings:
             _expect(updater, "updater", Updater, "lk.Adam(1e-3), or a dict of such by pattern")
         for part in self.regularization:
             _expect(part, "regularization", Regularizer, "lk.L2(1e-4), or a list of such")
-        _expect(self.clip, "clip", Clip | Normalize | None, "lk.Clip(norm=1.0)")
+        _expect(self.clip, "clip", ClipRule | None, "lk.Clip(norm=1.0)")
         _expect(self.average, "average", Average | None, "lk.Average(0.999)")
-        for name, least in (("check_every", 0), ("micro_batch", 1), ("batch_size", 1)):
+        for name, minimum in (("check_every", 0), ("micro_batch", 1), ("batch_size", 1)):
             if getattr(self, name) is not None:
-                whole_number(getattr(self, name), name, least)
+                whole_number(getattr(self, name), name, minimum)
         if whole_number(self.seed, "seed", 0) >= 2**64:
             raise ValueError(f"seed must be below 2**64, as torch needs it, not {self.seed}.")
         if self.lr is not None:
@@ -61,7 +65,7 @@ class Settings:
                 raise ValueError("lr cannot be set: no updater here has an option called lr.")
 
     @classmethod
-    def of(cls, **given: Any) -> Settings:
+    def of(cls, **given: object) -> Settings:
         return cls(**_tidy(given))
 
     def changed(self, **changes: Any) -> Settings:
@@ -90,7 +94,7 @@ class Settings:
             return dataclasses.replace(self, lr=based(self.lr))
         updaters = dict(self.given_updaters())
         first = next((pattern for pattern, u in updaters.items() if u.lr is not None), None)
-        if first is None or has_base(rate := updaters[first].lr):
+        if first is None or (rate := updaters[first].lr) is None or has_base(rate):
             return self
         updaters[first] = updaters[first].replace(lr=based(rate))
         updater = updaters if isinstance(self.updater, Mapping) else updaters["*"]
@@ -102,10 +106,10 @@ class Settings:
             names += ["loss_weights"] * (_keys(self.loss_weights) != _keys(other.loss_weights))
         return any(getattr(self, name) is not getattr(other, name) for name in names)
 
-    def given_updaters(self) -> Mapping[Any, Updater]:
+    def given_updaters(self) -> Mapping[Patterns, Updater]:
         return self.updater if isinstance(self.updater, Mapping) else {"*": self.updater}
 
-    def updaters(self) -> dict[Any, Updater]:
+    def updaters(self) -> dict[Patterns, Updater]:
         """The updaters by pattern, with every rate scaled so that the first base rate is `lr`."""
         updaters = dict(self.given_updaters())
         if self.lr is not None:
@@ -119,7 +123,7 @@ class Settings:
         return next((u.lr for u in self.given_updaters().values() if u.lr is not None), None)
 
 
-def _keys(value: Any) -> Any:
+def _keys(value: object) -> set[str] | int:
     return (
         set(value)
         if isinstance(value, Mapping)
@@ -140,25 +144,25 @@ def _rescaled(rate: Scheduled, old: float, new: Scheduled) -> Scheduled:
     return rate / old * new
 
 
-def _tidy(given: dict[str, Any]) -> dict[str, Any]:
+def _tidy(given: Mapping[str, object]) -> dict[str, Any]:
     """Lists and dicts are copied, so that the user's later changes to them do not reach in."""
 
-    def own(value: Any) -> Any:
+    def own(value: object) -> object:
         if isinstance(value, Mapping):
             return {key: own(part) for key, part in value.items()}
         if isinstance(value, (torch.Tensor, np.generic)) and value.ndim == 0:
             return value.item()
         return [own(part) for part in value] if isinstance(value, list) else value
 
-    given = {name: own(value) for name, value in given.items()}
-    if "regularization" in given:
-        parts = given["regularization"]
+    copies = {name: own(value) for name, value in given.items()}
+    if "regularization" in copies:
+        parts = copies["regularization"]
         listed = parts if isinstance(parts, (list, tuple)) else [] if parts is None else [parts]
-        given["regularization"] = tuple(listed)
-    return given
+        copies["regularization"] = tuple(listed)
+    return copies
 
 
-def _expect(value: Any, setting: str, kind: Any, example: str) -> None:
+def _expect(value: object, setting: str, kind: type | UnionType, example: str) -> None:
     if not isinstance(value, kind):
         came = repr(value) if isinstance(value, (str, int, float)) else type(value).__name__
         if isinstance(value, torch.optim.Optimizer):

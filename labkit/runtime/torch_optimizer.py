@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import copy
 import inspect
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
-from labkit.engine.flat import Flat, Member
-from labkit.engine.schedules import check_number
-from labkit.engine.updater import Updater
-from labkit.runtime.blocks import Block
+from labkit.engine.formula import built_in
+from labkit.engine.patterns import check_number
+from labkit.engine.updater import Options, Updater
+from labkit.runtime.blocks import Block, MemberState
+from labkit.runtime.flat import Flat, Member
 
 
+@built_in
 class TorchOptimizer(Updater):
     """A `torch.optim` class and its options. Any option may be a schedule.
 
@@ -25,7 +28,7 @@ class TorchOptimizer(Updater):
     'NAdam'
     """
 
-    def __init__(self, cls: type[torch.optim.Optimizer], **options: Any) -> None:
+    def __init__(self, cls: type[torch.optim.Optimizer], **options: object) -> None:
         if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
             raise TypeError(
                 f"TorchOptimizer takes the class, not a {type(cls).__name__} object: "
@@ -34,7 +37,7 @@ class TorchOptimizer(Updater):
         rate = inspect.signature(cls).parameters.get("lr")
         if rate is not None and isinstance(rate.default, (int, float)):
             options = {"lr": rate.default, **options}
-        super().__init__(cls, **options)
+        super().__init__(cls, **options)  # type: ignore[arg-type]
 
     @property
     def name(self) -> str:
@@ -44,8 +47,20 @@ class TorchOptimizer(Updater):
     def formula(self) -> str:
         return f"u = p - (p after a step of {self.name})"
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         return type(self)(self.rule, **{**self._options, **changes})  # type: ignore[arg-type]
+
+    @property
+    def _maximizes(self) -> bool:
+        return bool(self._options.get("maximize"))
+
+    def _torch_class(self) -> type | None:
+        cls = getattr(torch.optim, self.name, None)
+        return cls if cls is self.rule else None
+
+    @classmethod
+    def _from_saved(cls, options: Options, rule: Any, state: object) -> Self:
+        return cls(rule, **options)
 
     def _check(self) -> None:
         closure = inspect.signature(self.rule.step).parameters.get("closure")  # type: ignore[attr-defined]
@@ -59,6 +74,8 @@ class TorchOptimizer(Updater):
 
 
 class TorchBlock(Block):
+    """A block whose state is kept by a torch optimizer, which steps copies of the parameters."""
+
     def __init__(self, updater: Updater, members: list[Member], buffer: int) -> None:
         super().__init__(updater, members, buffer)
         self.copies = {
@@ -67,10 +84,11 @@ class TorchBlock(Block):
             ).contiguous()
             for member in members
         }
-        self.optimizer = updater.rule(list(self.copies.values()), **updater._at(0, 0))
+        make = cast(Callable[..., torch.optim.Optimizer], updater.rule)
+        self.optimizer = make(list(self.copies.values()), **updater._at(0, 0))
         self._fresh = {name: copy.deepcopy(self._state(name)) for name in self.copies}
 
-    def update(self, gradients: Flat, updates: Flat, options: dict[str, Any]) -> None:
+    def update(self, gradients: Flat, updates: Flat, options: Options) -> None:
         active = [member for member in self.members if member.name in gradients]
         with torch.no_grad():
             for member in active:
@@ -87,21 +105,21 @@ class TorchBlock(Block):
                 torch.sub(member.parameter, self.copies[member.name], out=updates[member.name])
                 self.counts[member.name] += 1
 
-    def state_of(self, member: Member) -> dict[str, Any]:
+    def state_of(self, member: Member) -> MemberState:
         return {**self._state(member.name), "t": self.counts[member.name]}
 
-    def load_state(self, member: Member, state: dict[str, Any]) -> None:
+    def load_state(self, member: Member, state: MemberState) -> None:
         own = self.copies[member.name]
 
-        def adopt(key: str, value: Any) -> Any:
+        def adopt(key: str, value: object) -> object:
             if isinstance(value, Tensor) and key != "step" and (value.ndim or not own.ndim):
                 return value.to(own.device, own.dtype, copy=True)
             return copy.deepcopy(value)
 
         self.counts[member.name] = state.get("t", 0)
-        kept = {key: value for key, value in state.items() if key != "t"}
-        kept = kept or self._fresh[member.name]
-        self.optimizer.state[own] = {key: adopt(key, value) for key, value in kept.items()}
+        saved = {key: value for key, value in state.items() if key != "t"}
+        saved = saved or self._fresh[member.name]
+        self.optimizer.state[own] = {key: adopt(key, value) for key, value in saved.items()}
 
-    def _state(self, name: str) -> dict[str, Any]:
+    def _state(self, name: str) -> MemberState:
         return self.optimizer.state.get(self.copies[name], {})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
 import io
 import math
 import tokenize
@@ -13,15 +15,11 @@ from typing import Any
 
 from torch import Tensor
 
-from labkit.engine import schedules
+from labkit.engine.formula import is_built_in
 from labkit.engine.patterns import Patterns, name_of
+from labkit.engine.schedules import Schedule
 
 WIDTH = 100
-EASE = [
-    "def ease(start, end, progress):",
-    '    """Half a cosine wave from start to end."""',
-    "    return end + (start - end) * (1 + math.cos(math.pi * min(1, progress))) / 2",
-]
 
 
 @dataclass
@@ -37,54 +35,45 @@ class Script:
         self.refused.append(what)
         return "None"
 
-    def value(self, value: Any, what: str) -> str:
+    def value(self, value: object, what: str = "") -> str:
         """An expression for a setting, which for a schedule reads `iteration` or `epoch`."""
         if isinstance(value, tuple):
             parts = [self.value(part, what) for part in value]
             return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+        if isinstance(value, Schedule) and is_built_in(value):
+            return value._code(self, what)
         if callable(value):
-            return self._schedule(value, what)
+            return self.refuse(f"the function {name_of(value)!r} that schedules {what}")
         if value is None or isinstance(value, str | Real):
             return literal(value)
         return self.refuse(f"{what}, a {type(value).__name__}")
 
-    def factor(self, value: Any, what: str) -> str:
+    def factor(self, value: object, what: str = "") -> str:
         """Like `value`, but safe inside a product."""
         return f"({self.value(value, what)})" if callable(value) else self.value(value, what)
 
-    def _schedule(self, schedule: Any, what: str) -> str:
-        kind = type(schedule)
-        if kind is schedules.Scaled:
-            value, new = self.factor(schedule.value, what), self.factor(schedule.new, what)
-            return f"{value} / {literal(schedule.old)} * {new}"
-        if kind.__module__ != schedules.__name__:
-            return self.refuse(f"the function {name_of(schedule)!r} that schedules {what}")
-        i = schedule.by
-        self.counts.add(i)
-        if kind is schedules.Piecewise:
-            starts, values = map(literal, schedule.values), list(schedule.values.values())
-            steps = [f"{literal(v)} if {i} < {end} else " for v, end in zip(values, [*starts][1:])]
-            return "".join(steps) + literal(values[-1])
-        if kind is schedules.Exponential:
-            power = f"({i} {'//' if schedule.staircase else '/'} {literal(schedule.every)})"
-            power = i if schedule.every == 1 else power
-            return f"{literal(schedule.value)} * {literal(schedule.rate)} ** {power}"
-        length = literal(schedule.length)
-        if kind is schedules.Warmup:
-            return f"{self.factor(schedule.value, what)} * min(1, ({i} + 1) / {length})"
-        self.imports.add("import math")
-        if EASE not in self.functions:
-            self.functions.append(EASE)
-        if kind is schedules.Cosine:
-            return f"ease({literal(schedule.value)}, {literal(schedule.low)}, {i} / {length})"
-        if kind is schedules.OneCycle:
-            peak, top = literal(schedule.peak), 0.3 * schedule.length - 1
-            rise, fall = f"{top:.15g}", f"{schedule.length - 1 - top:.15g}"
-            return (
-                f"ease({peak} / 25, {peak}, {i} / {rise}) if {i} < {rise} "
-                f"else ease({peak}, {peak} / 250_000, ({i} - {rise}) / {fall})"
-            )
-        return self.refuse(f"the schedule {kind.__name__} for {what}")
+    def counter(self, by: str) -> str:
+        """The variable that counts by "iteration" or by "epoch", from 0."""
+        self.counts.add(by)
+        return by
+
+    def define(self, function: Callable[..., object]) -> str:
+        """Copy a function's source, less its annotations, and what it uses. Return its name."""
+        tree = _Unannotated().visit(ast.parse(inspect.getsource(function)))
+        lines = ast.unparse(tree).splitlines()
+        if lines not in self.functions:
+            self.functions.append(lines)
+            names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+            for name in sorted(names & function.__globals__.keys() - {"torch"}):
+                if inspect.ismodule(used := function.__globals__[name]):
+                    self.imports.add(
+                        f"import {used.__name__}" + f" as {name}" * (name != used.__name__)
+                    )
+                elif inspect.isfunction(used):
+                    self.define(used)
+                else:
+                    self.functions.append([f"{name} = {self.value(used, name)}"])
+        return function.__name__
 
     def condition(
         self, chosen: Collection[str], among: Mapping[str, Tensor], patterns: Patterns | None
@@ -107,6 +96,20 @@ class Script:
         if len(others) < len(wanted):
             return f" if name not in {literal(others)}"
         return f" if name in {literal(wanted)}"
+
+
+class _Unannotated(ast.NodeTransformer):
+    """Removes annotations, whose names a script has not imported."""
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        node.returns = None
+        return self.generic_visit(node)
+
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        return ast.arg(node.arg)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | None:
+        return node.value and ast.Assign([node.target], node.value, lineno=node.lineno)
 
 
 def _glob_test(patterns: Iterable[str]) -> tuple[str, Callable[[str], bool]]:

@@ -5,44 +5,31 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from labkit.analysis.export.code import Script, indented, literal
 from labkit.data.batches import PARTS, Batch
-from labkit.engine.losses import NAMED, Loss, Term
-from labkit.engine.pairs import is_binary
+from labkit.engine.losses import Loss, Term, is_binary
 from labkit.engine.patterns import name_of
 from labkit.engine.sequences import SequenceLoss
 from labkit.engine.step import Step
-from labkit.engine.weighting import ClassWeights
+from labkit.runtime.class_weights import ClassWeights
 from labkit.runtime.objective import Head
 
-FUNCTIONS = {
-    "mse": "F.mse_loss",
-    "mae": "F.l1_loss",
-    "huber": "F.huber_loss",
-    "binary_crossentropy": "F.binary_cross_entropy_with_logits",
-    "crossentropy": "F.cross_entropy",
-    "SequenceLoss": "F.cross_entropy",
-    "kl": "F.cross_entropy",  # against labels they are the same
-    "nll": "F.nll_loss",
-}
 
-
-def refuse_losses(script: Script, given: Any) -> None:
+def refuse_losses(script: Script, given: object) -> None:
     """Name each loss that is the user's own code."""
-    losses = given.values() if isinstance(given, Mapping) else given
-    for loss in losses if isinstance(given, Mapping | list | tuple) else [given]:
+    losses = list(given.values()) if isinstance(given, Mapping) else given
+    for loss in losses if isinstance(losses, list | tuple) else [losses]:
         if isinstance(loss, Term):
             script.refuse(f"the Term {loss.name!r}")
         elif isinstance(loss, SequenceLoss) and loss.softmax_loss_function is not None:
             script.refuse(f"the softmax_loss_function {name_of(loss.softmax_loss_function)!r}")
 
 
-def loss_lines(script: Script, step: Step, batch: Batch, result: Any) -> list[str]:
+def loss_lines(script: Script, step: Step, batch: Batch, result: object) -> list[str]:
     """From the variables of a batch to `loss`. `result` is what the model returned for it."""
     stars = "**" if isinstance(batch.x, Mapping) else "*" if type(batch.x) is tuple else ""
     variable = "output" if isinstance(result, Tensor) else "outputs"
@@ -72,7 +59,7 @@ def loss_lines(script: Script, step: Step, batch: Batch, result: Any) -> list[st
     return [f"{variable} = model({stars}x)", *sums]
 
 
-def _pick(variable: str, value: Any, name: str) -> str:
+def _pick(variable: str, value: object, name: str) -> str:
     """The expression for one output's part of a tensor, a tuple, a mapping or a dataclass."""
     if isinstance(value, Tensor):
         return variable
@@ -148,17 +135,15 @@ class _Body:
                 return self._call("none") + ".mean()"  # torch warns against its own mean
             return f"torch.nn.{type(loss.module).__name__}({options})(output, target)"
         after = "" if reduction == "none" else f".{reduction}()"
-        if loss is NAMED["hinge"]:
-            return f"(1 - torch.where(target > 0, output, -output)).relu(){after}"
-        if loss is NAMED["nll"] and not self.labels:
-            return f"-(torch.where(target != 0, output, 0) * target).sum(-1){after}"
-        self.script.imports.add("from torch.nn import functional as F")
-        if loss is NAMED["kl"] and not self.labels:
-            return f'F.kl_div(output.log_softmax(-1), target, reduction="none").sum(-1){after}'
+        written = "" if self.labels else loss.code
+        if not written or "F." in written:
+            self.script.imports.add("from torch.nn import functional as F")
+        if written:
+            return written + after
         pair = ["output", "target"]
         if loss.kind == "classes" and self.output.ndim > 2:  # torch has the classes on axis 1
             pair = ["output.movedim(-1, 1)", "target" if self.labels else "target.movedim(-1, 1)"]
-        return f"{FUNCTIONS[loss.name]}({', '.join([*pair, *option])})"
+        return f"F.{loss.torch_function}({', '.join([*pair, *option])})"
 
     def _module_options(self, module: nn.Module) -> list[str]:
         options = []
@@ -174,16 +159,14 @@ class _Body:
         """The table of weights, and the expression that looks each target's weight up in it."""
         kind, output = self.loss.kind, self.output
         if is_binary(self.loss, output):
-            count = 2
             positive = "(target > 0).to(output.dtype)" if kind == "signs" else "target"
             factor = f"torch.lerp(*class_weight, {positive})"
         else:
-            axis = self.loss.axis if kind == "classes" else -1
-            count = output.shape[axis]
+            axis = self.loss.class_axis
             rows = "target" if axis == -1 or output.ndim == 2 else "target.movedim(1, -1)"
             soft = _aligned(f"({rows} @ class_weight)", output.ndim - 1, self.axes)
             factor = "class_weight[target]" if self.labels else soft
-        return _tensor(weights._table(count, self.loss, output)), factor
+        return _tensor(weights.table(self.loss, output)), factor
 
     def _divisor(self, masked: bool) -> str:
         counted = {

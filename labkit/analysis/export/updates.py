@@ -3,25 +3,40 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
 
-import torch
 from torch import nn
 
-from labkit.analysis.export.code import Script, indented, literal
-from labkit.engine import updaters
-from labkit.engine.clipping import Clip, Normalize
-from labkit.engine.regularizers import L1, L2, WeightDecay
+from labkit.analysis.export.code import Script, literal
+from labkit.engine.formula import Part, is_built_in
+from labkit.engine.patterns import Patterns
+from labkit.engine.regularizers import penalty_sign
 from labkit.engine.schedules import value_at
-from labkit.engine.updater import Updater
+from labkit.engine.updater import Elementwise, Updater
 from labkit.runtime.parts import Engine
-from labkit.runtime.torch_optimizer import TorchOptimizer
 
-BUILT_IN = (updaters.SGD, updaters.Adam, updaters.Adagrad, updaters.Adadelta, updaters.RMSprop)
+RULE_OPTIMIZER = '''\
+class RuleOptimizer(torch.optim.Optimizer):
+    """Subtracts `rule(gradient, state, **options)` from each parameter."""
+
+    def __init__(self, parameters, rule, names, maximize=False, **options):
+        super().__init__(parameters, options)
+        self.rule, self.names, self.options, self.maximize = rule, names, list(options), maximize
+
+    @torch.no_grad()
+    def step(self):
+        options = {key: self.param_groups[0][key] for key in self.options}
+        for p in self.param_groups[0]["params"]:
+            if p.grad is not None:
+                if p not in self.state:
+                    zeros = {name: torch.zeros_like(p) for name in ("out", *self.names)}
+                    self.state[p] = SimpleNamespace(t=0, **zeros)
+                self.state[p].t += 1
+                p -= self.rule(-p.grad if self.maximize else p.grad, self.state[p], **options)
+'''.splitlines()
 
 
 class Updates:
-    """`setup` has the lines before the loop, and `lines()` gives those after `backward`."""
+    """The update as code: `setup` goes before the loop, and `lines()` after `backward`."""
 
     def __init__(self, script: Script, engine: Engine) -> None:
         self.script, self.engine = script, engine
@@ -50,46 +65,58 @@ class Updates:
         changes = [*self._clip(), *self._regularize(), *self._schedules, *before]
         return [*changes, *steps, *after, *self._average()]
 
-    def _select(self, names: set[str], patterns: Any) -> str:
+    def _select(self, names: set[str], patterns: Patterns | None) -> str:
         chosen = self.script.condition(names, self.trained, patterns)
         if not chosen:
             return "trained.values()"
         source = "p in trained.values()" if "ndim" in chosen[:10] else "name, p in trained.items()"
         return f"[p for {source}{chosen}]"
 
-    def _variable(self, stem: str, names: set[str], patterns: Any) -> str:
+    def _variable(self, stem: str, names: set[str], patterns: Patterns | None) -> str:
         taken = sum(line.startswith(stem) for line in self.setup)
         variable = f"{stem}_{taken + 1}" if taken else stem
         self.setup.append(f"{variable} = {self._select(names, patterns)}")
         return variable
 
     def _add_optimizer(self, variable: str, updater: Updater, names: set[str]) -> None:
-        cls = getattr(torch.optim, updater.name, None)
-        from_torch = type(updater) is TorchOptimizer and updater.rule is cls
-        if cls is None or not (from_torch or type(updater) in BUILT_IN):
+        cls = updater._torch_class()
+        if not is_built_in(updater) or cls is None and not isinstance(updater, Elementwise):
             self.script.refuse(f"the updater {updater.name!r}")
             return
-        defaults = {key: p.default for key, p in inspect.signature(cls).parameters.items()}
-        options = []
+        signature = inspect.signature(cls or type(updater))
+        defaults = {key: p.default for key, p in signature.parameters.items()}
+        options = [] if cls else self._rule(updater)
         for key, value in updater.options.items():
             what = f"{key} of {updater.name}"
             start = value_at(value, 0, 0)
             if not key.isidentifier() or key not in defaults:
                 self.script.refuse(f"the option {key!r} of {updater.name}")
-            elif key == "momentum" and callable(value) and not start:
+            elif cls and key == "momentum" and callable(value) and not start:
                 self.script.refuse(f"a schedule for {what} that starts at 0")
             if callable(value) or isinstance(value, tuple) and any(map(callable, value)):
                 scheduled = self.script.value(value, what)
                 self._schedules.append(f"{variable}.param_groups[0][{literal(key)}] = {scheduled}")
-            if key == "lr" or start != defaults.get(key):
+            if key == "lr" or not cls or start != defaults.get(key):
                 options.append(f"{key}={self.script.value(start, what)}")
         given = list(self.engine.updaters)
         position = list(self.engine.updaters.values()).index(updater)
-        patterns = [given[position], *(f"!{earlier}" for earlier in given[:position])]
+        patterns = [str(given[position]), *(f"!{earlier}" for earlier in given[:position])]
         plain = all(isinstance(pattern, str) for pattern in given)
         arguments = ", ".join([self._select(names, patterns if plain else None), *options])
-        self.setup.append(f"{variable} = torch.optim.{updater.name}({arguments})")
+        made_by = f"torch.optim.{cls.__name__}" if cls else "RuleOptimizer"
+        self.setup.append(f"{variable} = {made_by}({arguments})")
         self._optimizers[variable] = updater, names
+
+    def _rule(self, updater: Updater) -> list[str]:
+        """Write out a rule that torch lacks, and return the arguments that name it."""
+        self.script.imports.add("from types import SimpleNamespace")
+        if RULE_OPTIMIZER not in self.script.functions:
+            self.script.functions.append(RULE_OPTIMIZER)
+        return [self.script.define(updater.rule), literal(list(updater.state))]
+
+    def _check(self, part: Part, what: str) -> None:
+        if not is_built_in(part):
+            self.script.refuse(f"the {what} {type(part).__name__!r}")
 
     def _clip(self) -> list[str]:
         lines = []
@@ -98,60 +125,35 @@ class Updates:
         rule = self.engine.settings.clip
         if rule is None:
             return lines
-        if type(rule) not in (Clip, Normalize):
-            return [self.script.refuse(f"the clip {type(rule).__name__!r}")]
-        if isinstance(rule, Clip) and rule.norm is None:
-            return [
-                *lines,
-                f"torch.nn.utils.clip_grad_value_(trained.values(), {literal(rule.value)})",
-            ]
-        group = "trained.values()" if rule.per == "model" else "group"
-        norm = literal(rule.norm) if isinstance(rule, Clip) else "1"
-        scale = [
-            f"gradients = [p.grad for p in {group} if p.grad is not None]",
-            "norm = torch.nn.utils.get_total_norm(gradients)",
-            f"if norm > {norm if isinstance(rule, Clip) else 0}:",
-            "    for gradient in gradients:",
-            f"        gradient *= {norm} / norm",
-        ]
-        if rule.per == "model":
-            return [*lines, *scale]
-        if rule.per == "parameter":
-            self.setup.append("groups = [[p] for p in trained.values()]")
-            return [*lines, "for group in groups:", *indented(scale)]
-        self.setup += [
-            "layers = {}",
-            "for name, p in trained.items():",
-            '    layers.setdefault(name.rpartition(".")[0], []).append(p)',
-        ]
-        return [*lines, "for group in layers.values():", *indented(scale)]
+        self._check(rule, "clip")
+        return [*lines, *rule._code(self.script)]
 
     def _regularize(self) -> list[str]:
-        lines = []
-        for part, names in self.engine.regularization.penalties:
-            kind = type(part)
-            if kind not in (L1, L2):
-                self.script.refuse(f"the regularizer {kind.__name__!r}")
-                continue
-            variable = self._variable(f"under_{kind.__name__.lower()}", names, part.on)
-            k = self.script.factor(part.coefficient, f"the coefficient of {kind.__name__}")
-            lines += _each(variable, f"p.grad = p.grad + {k} * p{'.sgn()' * (kind is L1)}")
+        lines, blocks = [], self.engine.layout.block_of
+        for part, chosen in self.engine.regularization.penalties:
+            self._check(part, "regularizer")
+            kind = type(part).__name__
+            k = self.script.factor(part.coefficient, f"the coefficient of {kind}")
+            for sign, operator in ((1, "+"), (-1, "-")):
+                names = {n for n, block in blocks.items() if penalty_sign(block.updater) == sign}
+                if names & chosen:
+                    variable = self._variable(f"under_{kind.lower()}", names & chosen, part.on)
+                    lines += _each(variable, f"p.grad = p.grad {operator} {k} * {part._slope_code}")
         return lines
 
     def _decay(self) -> tuple[list[str], list[str]]:
         """The lines before the optimizers' steps, and after."""
         shrinks = []
         for part, chosen in self.engine.regularization.decays:
-            if type(part) is not WeightDecay:
-                self.script.refuse(f"the regularizer {type(part).__name__!r}")
+            self._check(part, "regularizer")
             k = self.script.factor(part.coefficient, "the coefficient of WeightDecay")
             for optimizer, (updater, names) in self._optimizers.items():
                 if names & chosen:
-                    rated = part.apply_lr and updater.lr is not None
-                    rate = f' * {optimizer}.param_groups[0]["lr"]' * rated
-                    shrinks.append((self._variable("decayed", names & chosen, part.on), k + rate))
-        from_torch = any(type(u) is TorchOptimizer for u, _ in self._optimizers.values())
-        if len(self.engine.regularization.decays) == 1 and not from_torch or not shrinks:
+                    lr = None if updater.lr is None else f'{optimizer}.param_groups[0]["lr"]'
+                    variable = self._variable("decayed", names & chosen, part.on)
+                    shrinks.append((variable, part._code(k, lr)))
+        own = all(isinstance(updater, Elementwise) for updater, _ in self._optimizers.values())
+        if len(self.engine.regularization.decays) == 1 and own or not shrinks:
             return [line for group, k in shrinks for line in _each(group, f"p *= 1 - {k}")], []
         # An optimizer may read the parameters, and each decay is of their value before the step.
         before = [
@@ -164,13 +166,11 @@ class Updates:
         rule = self.engine.settings.average
         if rule is None:
             return []
-        self.script.counts.add("iteration")
         self.setup.append("averages = {name: p.detach().clone() for name, p in trained.items()}")
-        kept = f"min({literal(rule.decay)}, (iteration + 2) / (iteration + 11))"
         return [
-            f"kept = {'(iteration + 1) / (iteration + 2)' if rule.decay == 1 else kept}",
+            f"d = {rule._code(self.script)}",
             "for name, average in averages.items():",
-            "    average.lerp_(trained[name], 1 - kept)",
+            "    average.lerp_(trained[name], 1 - d)",
         ]
 
 

@@ -12,23 +12,21 @@ from torch import nn
 
 from labkit.analysis.sweeps import likeness
 from labkit.analysis.sweeps.trial import Trial
-from labkit.analysis.sweeps.updates import ELEMENTWISE
 from labkit.data.batches import PARTS
 from labkit.data.data import Data
 from labkit.data.streams import Streams
 from labkit.data.trees import leaves, map_tree
-from labkit.engine.clipping import Clip, Normalize
-from labkit.engine.metrics import ModelMetric, WholeSetMetric, is_stateful
+from labkit.engine.formula import is_built_in
+from labkit.engine.metrics import ModelMetric, WholeSetMetric
 from labkit.engine.model import call_model
-from labkit.engine.regularizers import L1, L2, WeightDecay
 from labkit.engine.stages import STAGES
-from labkit.engine.updater import Updater
+from labkit.runtime.metric_objects import is_stateful
 from labkit.runtime.model_state import ModelParts, copy_model, with_gradients
+from labkit.runtime.torch_optimizer import TorchOptimizer
 
 MOST_RUNS = 128  # in one group
 MOST_BYTES = 2**28  # for one step of a group
 FEWEST_PLACES = 4  # with room for fewer runs, the arithmetic is all of the cost
-_STOCK_PARTS = (type(None), Updater, *ELEMENTWISE, L1, L2, WeightDecay, Clip, Normalize)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _SHARED = (
     "architecture (the same layers, attributes and functions)",
@@ -107,7 +105,7 @@ def _obstacles(lab: Any) -> Iterator[str]:
     if data is None or data.x is None or data.validation and data.validation.x is None:
         yield "Its data is not in arrays."
     for part in (*engine.updaters.values(), *settings.regularization, settings.clip):
-        if type(part) not in _STOCK_PARTS:
+        if part is not None and not is_built_in(part) or type(part) is TorchOptimizer:
             yield f"It uses {type(part).__name__}, which works on one model at a time."
     for metric in _flatten([settings.metrics, settings.weighted_metrics]):
         if is_stateful(metric) or isinstance(metric, (WholeSetMetric, ModelMetric)):

@@ -25,11 +25,11 @@ from labkit.analysis.sweeps.trial import (
     TOGETHER,
     Trial,
 )
-from labkit.engine.flat import Member
 from labkit.journal.history import Columns
 from labkit.journal.journal import STRIDE, Snapshot
 from labkit.journal.stepping import FRAME_SECONDS
 from labkit.runtime.finite import NonFiniteError
+from labkit.runtime.flat import Member
 from labkit.runtime.interrupts import Interrupts
 from labkit.runtime.layout import rule_of
 from labkit.runtime.model_state import with_gradients

@@ -8,30 +8,28 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.engine.clipping import SCOPES, Normalize
-from labkit.engine.regularizers import L2
-from labkit.engine.schedules import value_at
+from labkit.engine.clipping import SCOPES, Limits, group_by
+from labkit.engine.regularizers import Regularizer, penalty_sign
+from labkit.engine.schedules import Scheduled, value_at
 from labkit.engine.step import Step
-from labkit.engine.updater import State, Updater
-from labkit.engine.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
+from labkit.engine.updater import Elementwise, Options, State, Updater
 from labkit.runtime.blocks import Block
 from labkit.runtime.parts import Engine, is_scheduled
 
-# Their rules treat each weight alone, and give an update in proportion to the rate. So one call
-# with a rate of 1 serves all the runs whose other options agree.
-ELEMENTWISE = (SGD, Adam, Adagrad, Adadelta, RMSprop)
+Kind = TypeVar("Kind", bound=Regularizer)
+Rescaling = tuple[list[list[Tensor]], Tensor, Tensor]
 
 
 class PerRun:
     """A number or a schedule for each run, read at a step."""
 
-    def __init__(self, values: Sequence[Any], like: Tensor) -> None:
+    def __init__(self, values: Sequence[Scheduled], like: Tensor) -> None:
         self.values, self.like = values, like
         self.scheduled = any(map(callable, values))
         self._moment: tuple[int, int] | None = None
@@ -48,12 +46,12 @@ class PerRun:
         return self._column
 
 
-def shared_options(updater: Updater, options: dict[str, Any]) -> Hashable:
+def shared_options(updater: Updater, options: Options) -> Hashable:
     """Equal for the runs that one call of the rule can serve."""
-    if type(updater) not in ELEMENTWISE:
+    if not isinstance(updater, Elementwise):
         return object()
     others = [value for name, value in options.items() if name != "lr"]
-    return updater.rule, updater._options["maximize"], *others
+    return updater.rule, updater.state, updater._maximizes, *others
 
 
 class StackedBlock:
@@ -67,7 +65,7 @@ class StackedBlock:
         # As wide as the parameters, so that they can be cut up in the same way.
         self.state = {name: torch.zeros_like(like) for name in names}
         self.scheduled = any(is_scheduled(v) for u in self.updaters for v in u._options.values())
-        self.calls: list[tuple[int, int, dict[str, Any]]] = []  # first run, last + 1, options
+        self.calls: list[tuple[int, int, Options]] = []  # first run, last + 1, options
         self._like = like
         self._views: dict[tuple[int, int], tuple[Tensor, State]] = {}
 
@@ -76,13 +74,14 @@ class StackedBlock:
             return
         options = [e.options(updater, clock) for e, updater in zip(self.engines, self.updaters)]
         keys = list(map(shared_options, self.updaters, options))
-        rates, stock = [o.get("lr", 1) for o in options], [type(k) is tuple for k in keys]
+        rates, shared = [o.get("lr", 1) for o in options], [type(k) is tuple for k in keys]
         self.rates = _column(rates, self._like)
-        self.factors = _column([rate if s else 1 for rate, s in zip(rates, stock)], self._like)
+        # A shared call runs at the rate 1, and each run's update is then scaled by its own.
+        self.factors = _column([rate if s else 1 for rate, s in zip(rates, shared)], self._like)
         self.calls = []
         for _, stretch in itertools.groupby(range(len(keys)), keys.__getitem__):
             start, *others = stretch
-            own = options[start] | {"lr": 1.0} if stock[start] else options[start]
+            own = options[start] | {"lr": 1.0} if shared[start] else options[start]
             self.calls.append((start, start + 1 + len(others), own))
 
     def update(self, gradients: Tensor, updates: Tensor, t: int) -> None:
@@ -111,16 +110,21 @@ class StackedUpdates:
         self.average_rules = [engine.settings.average for engine in engines]
         self.averages = parameters.clone() if any(self.average_rules) else None
 
-        clips = [engine.settings.clip for engine in engines]
-        limits = [getattr(clip, "value", None) or math.inf for clip in clips]
-        self.limits = _column(limits, parameters) if min(limits) < math.inf else None
-        self.rescalings = [found for per in SCOPES if (found := self._rescaling(clips, per))]
+        signs = torch.ones_like(parameters)  # of the penalties' gradients
+        for block in self.blocks:
+            signs[:, block.span] = _column(list(map(penalty_sign, block.updaters)), parameters)
+        self.signs = signs if (signs < 0).any() else None
+
+        limits = [e.settings.clip._limits() if e.settings.clip else Limits() for e in engines]
+        values = [limit.value for limit in limits]
+        self.limits = _column(values, parameters) if min(values) < math.inf else None
+        self.rescalings = [found for per in SCOPES if (found := self._rescaling(limits, per))]
 
     def penalty(self, parameters: Tensor, iteration: int, epoch: int) -> Tensor | None:
-        """For each run, the sum of k |p| for L1 and of k p^2 / 2 for L2."""
+        """The reported penalty of each run."""
         total = None
         for part, chosen, coefficients in self.penalties:
-            size = (parameters * part._slope(parameters)) @ chosen / (2 if type(part) is L2 else 1)
+            size = part._size(parameters) @ chosen
             size = size * coefficients.column(iteration, epoch)[:, 0]
             total = size if total is None else total + size
         return total
@@ -130,17 +134,19 @@ class StackedUpdates:
         moment, parameters = (clock.iteration, clock.epoch), self.parameters
         self._clip()
         for part, chosen, coefficients in self.penalties:
-            self.gradients.addcmul_(part._slope(parameters) * chosen, coefficients.column(*moment))
+            signed = chosen if self.signs is None else chosen * self.signs
+            self.gradients.addcmul_(part._slope(parameters) * signed, coefficients.column(*moment))
         for block in self.blocks:
             block.plan(clock)
             block.update(self.gradients, self.updates, clock.iteration + 1)
-            for part, chosen, coefficients in self.decays:
-                k = coefficients.column(*moment) * (block.rates if part.apply_lr else 1)
+            for decay, chosen, coefficients in self.decays:
+                k = decay._fraction(coefficients.column(*moment), block.rates)
                 self.updates[:, block.span].addcmul_((parameters * chosen)[:, block.span], k)
         parameters.sub_(self.updates)
         if self.averages is not None:
-            kept = [rule._kept(clock.iteration + 1) if rule else 0 for rule in self.average_rules]
-            self.averages.lerp_(parameters, _column([1 - share for share in kept], parameters))
+            count = clock.iteration + 1
+            shares = [1 - rule._decay_after(count) if rule else 1 for rule in self.average_rules]
+            self.averages.lerp_(parameters, _column(shares, parameters))
 
     def _clip(self) -> None:
         if self.limits is not None:
@@ -159,25 +165,21 @@ class StackedUpdates:
                 for part in parts:
                     part.mul_(factor)
 
-    def _rescaling(self, clips: Sequence[Any], per: str) -> Any:
+    def _rescaling(self, limits: Sequence[Limits], per: str) -> Rescaling | None:
         """The parts that are measured together, the norm to give them, and above which norm."""
-        lengths, thresholds = [], []
-        for clip in clips:
-            acts = clip is not None and clip.per == per and getattr(clip, "value", None) is None
-            lengths.append(getattr(clip, "norm", 1.0) if acts else math.inf)
-            thresholds.append(0 if acts and isinstance(clip, Normalize) else lengths[-1])
+        limits = [limit if limit.per == per else Limits() for limit in limits]
+        lengths, thresholds = [limit.norm for limit in limits], [limit.above for limit in limits]
         if min(thresholds) == math.inf:
             return None
-        groups: dict[str, list[Tensor]] = {}
-        for name, member in self.members.items():
-            key = name.rpartition(".")[0] if per == "layer" else name
-            groups.setdefault(key, []).append(self.gradients[:, member.start : member.stop])
-        parts = [[self.gradients]] if per == "model" else list(groups.values())
+        named = ((name, self.gradients[:, m.start : m.stop]) for name, m in self.members.items())
+        parts = [[self.gradients]] if per == "model" else group_by(per, named)
         return parts, _column(lengths, self.parameters), _column(thresholds, self.parameters)
 
-    def _gather(self, listed: Sequence[Any]) -> list[tuple[Any, Tensor, PerRun]]:
+    def _gather(
+        self, listed: Sequence[Sequence[tuple[Kind, set[str]]]]
+    ) -> list[tuple[Kind, Tensor, PerRun]]:
         """Regularizers that differ only in their coefficient, which is 0 for a run without."""
-        kinds: dict[tuple[Any, ...], tuple[Any, set[str], list[Any]]] = {}
+        kinds: dict[Hashable, tuple[Kind, set[str], list[Scheduled]]] = {}
         for run, parts in enumerate(listed):
             for place, (part, names) in enumerate(parts):
                 key = (place, type(part), frozenset(names), getattr(part, "apply_lr", None))

@@ -11,12 +11,13 @@ from typing import Any
 import ipywidgets
 
 from labkit.engine.clipping import Clip
+from labkit.engine.formula import BUILT_IN
 from labkit.engine.regularizers import L1, L2, WeightDecay
-from labkit.engine.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
+from labkit.engine.updater import Elementwise
 from labkit.journal.view import Run
 from labkit.ui.widgets.board import Board, discard, styled
 
-UPDATERS = {rule.__name__: rule for rule in (SGD, Adam, Adagrad, Adadelta, RMSprop)}
+UPDATERS = {name: kind for name, kind in BUILT_IN.items() if kind in Elementwise.__subclasses__()}
 REGULARIZERS = {"l1": ("L1", L1), "l2": ("L2", L2), "weight_decay": ("weight decay", WeightDecay)}
 SETTINGS = ("lr", "updater", "momentum", "batch_size", *REGULARIZERS, "clip", "loss_weights")
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from labkit.data.trees import leaves
-from labkit.engine.losses import NAMED, Loss
-from labkit.engine.pairs import Pair
+from labkit.engine.losses import NAMED, Loss, Pair, is_binary
 from labkit.engine.values import of_all_runs
 
 # Nodes of the autograd graph, less their "Backward0".
@@ -59,6 +59,34 @@ def examine(loss: Loss, made: Tensor, pair: Pair) -> Evidence:
     return Evidence(_MAKES.get(maker) or _TAKES.get(use.name), elementwise, axis)
 
 
+def as_evident(
+    loss: Loss, name: str, pair: Pair, evidence: Evidence, ask: Callable[[str], None]
+) -> Loss:
+    """A loss that says too little about its output, completed for a metric that reads classes."""
+    output, target, _ = pair
+    loss = dataclasses.replace(loss, scores=evidence.scores or loss.scores, axis=-1)
+    if evidence.elementwise and target.shape == output.shape:
+        return dataclasses.replace(loss, kind="elements")
+    if is_binary(loss, output):
+        if loss.kind == "any" and evidence.scores is None:
+            ask(
+                f"Nothing tells whether output {name!r} holds logits or probabilities: it does not "
+                f"end in a sigmoid, and the loss {loss.name!r} is your own. Its metrics take it "
+                "for logits, with yes above 0. To choose, give the metric as a function, such as "
+                "lambda output, target: (output > 0.5) == target."
+            )
+    elif output.ndim > 2 and target.shape == output.shape[:1] + output.shape[2:]:
+        if target.shape != output.shape[:-1] or evidence.axis == 1:
+            return dataclasses.replace(loss, axis=1)
+        if evidence.axis is None:
+            ask(
+                f"The labels of {name!r} fit classes on axis 1 and on the last axis alike. Its "
+                "metrics take the last. To choose, give the metric as a function, such as "
+                "lambda output, target: output.argmax(1) == target."
+            )
+    return loss
+
+
 def _last_operation(output: Tensor) -> str:
     node = of_all_runs(output).grad_fn
     while node is not None:
@@ -76,8 +104,12 @@ class _FirstUse(TorchFunctionMode):
         self.name, self.direct, self._followed = "", False, [output]
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Callable[..., Tensor],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         name, tensors = getattr(func, "__name__", "").strip("_"), list(leaves((args, kwargs)))
         if not self.name and any(t is seen for t in tensors for seen in self._followed):

@@ -1,25 +1,18 @@
-"""An output beside its target: shapes are matched, labels checked, and what is masked disarmed."""
+"""Pairing an output with its target: shapes are matched, labels checked, masks applied."""
 
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from labkit.data.batches import check_mask
-from labkit.engine.losses import Loss
+from labkit.engine.losses import Loss, Pair
 from labkit.engine.values import align, of_all_runs, readable, widen
 
 
-class Pair(NamedTuple):
-    output: Any
-    target: Any
-    mask: Tensor | None  # of booleans, along the leading axes of the loss
-
-
-def make_pair(loss: Loss, name: str, output: Any, target: Any, mask: Tensor | None) -> Pair:
+def make_pair(loss: Loss, name: str, output: object, target: object, mask: Tensor | None) -> Pair:
     if mask is not None:
         mask = as_mask(mask, name)
     if loss.kind == "any":
@@ -41,42 +34,36 @@ def make_pair(loss: Loss, name: str, output: Any, target: Any, mask: Tensor | No
     return Pair(output, target, mask)
 
 
-def is_binary(loss: Loss, output: Tensor) -> bool:
-    if loss.kind == "classes":
-        return False
-    return loss.kind in ("binary", "signs", "elements") or output.ndim < 2 or output.shape[-1] == 1
-
-
 def as_mask(mask: Tensor, name: str) -> Tensor:
     if mask.dtype != torch.bool and readable(mask):
         check_mask(mask, f"The mask of {name!r}")
     return mask.bool()
 
 
-def mismatch(name: str, output: Tensor, target: Tensor, mend: str) -> ValueError:
+def mismatch(name: str, output: Tensor, target: Tensor, fix: str) -> ValueError:
     return ValueError(
         f"Output {name!r} has the shape {tuple(output.shape)}, and its target the shape "
-        f"{tuple(target.shape)}. {mend}"
+        f"{tuple(target.shape)}. {fix}"
     )
 
 
-def same_shape(name: str, output: Tensor, target: Tensor, mend: str) -> Tensor:
+def same_shape(name: str, output: Tensor, target: Tensor, fix: str) -> Tensor:
     """The target in the output's shape. It may lack a last axis of size 1, and nothing else."""
     if target.shape == output.shape:
         return target
     if output.shape == (*target.shape, 1):
         return target.unsqueeze(-1)
-    raise mismatch(name, output, target, mend)
+    raise mismatch(name, output, target, fix)
 
 
 def _match_elements(
     loss: Loss, name: str, output: Tensor, target: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    mend = (
+    fix = (
         f"The loss {loss.name!r} compares them element by element, so they must be equal. Reshape "
         "one of them; for class labels use 'crossentropy'."
     )
-    target = same_shape(name, output, target, mend).to(output.dtype)
+    target = same_shape(name, output, target, fix).to(output.dtype)
     if mask is not None:
         mask = align(mask, output, "mask", name)
     if loss.kind == "binary":
@@ -97,11 +84,11 @@ def match_classes(
     """The target comes back as int64 labels, or as probabilities in the output's shape."""
     shape = output.shape
     if len(shape) < 2 or shape[loss.axis] < 2:
-        mend = (
+        fix = (
             f"{loss.name!r} needs a score for each of two or more classes. For one score per "
             "sample use 'binary_crossentropy'."
         )
-        raise mismatch(name, output, target, mend)
+        raise mismatch(name, output, target, fix)
     positions = shape[:-1] if loss.axis == -1 else shape[:1] + shape[2:]
     integers = not target.is_floating_point()
     if integers and (
@@ -111,13 +98,13 @@ def match_classes(
         return _check_labels(loss, name, output, labels.long(), mask)
     if target.shape != shape:
         where = "the last axis" if loss.axis == -1 else "axis 1"
-        mend = (
+        fix = (
             f"{loss.name!r} has its classes on {where}: it takes integer labels of the shape "
             f"{tuple(positions)}, or probabilities in the shape of the output."
         )
         if target.shape == positions:
-            mend += f" These labels are {target.dtype}: convert them with .long() or .astype(int)."
-        raise mismatch(name, output, target, mend)
+            fix += f" These labels are {target.dtype}: convert them with .long() or .astype(int)."
+        raise mismatch(name, output, target, fix)
     first = target.select(loss.axis, 0)
     mask = None if mask is None else align(mask, first, "mask", name)
     if integers and readable(target):
@@ -125,8 +112,8 @@ def match_classes(
         if not (one_hot if mask is None else one_hot | ~mask).all():
             raise mismatch(name, output, target, "Integers in the output's shape must be one-hot.")
     elif readable(target) and target.numel() and target.min() < 0:
-        least = target.amin(loss.axis)
-        require(~(least < 0), mask, least, f"{loss.name!r} takes probabilities for {name!r}")
+        smallest = target.amin(loss.axis)
+        require(~(smallest < 0), mask, smallest, f"{loss.name!r} takes probabilities for {name!r}")
     return output, target.to(output.dtype), mask
 
 
@@ -160,7 +147,9 @@ def _on_output(mask: Tensor, output: Tensor, loss: Loss) -> Tensor:
     return mask.unsqueeze(loss.axis) if loss.kind == "classes" else mask
 
 
-def _for_function(loss: Loss, name: str, output: Any, target: Any, mask: Tensor | None) -> Pair:
+def _for_function(
+    loss: Loss, name: str, output: object, target: object, mask: Tensor | None
+) -> Pair:
     """Of the user's function nothing is known, so as little as possible is changed."""
     if not isinstance(output, Tensor):
         return Pair(output, target, mask)
@@ -220,16 +209,16 @@ def unreduced(loss: Loss, name: str, pair: Pair, alone: bool = False) -> Tensor:
         raise ValueError(
             f"{loss.name!r} returned the shape {tuple(values.shape)} for {name!r}, but must return "
             "unreduced values, with the batch axis first, so that masks and weights can apply. "
-            "Leave out its mean or sum (torch's functions take reduction='none'). A figure of the "
+            "Leave out its mean or sum (torch's functions take reduction='none'). A value of the "
             "whole batch can be an lk.Term; one of the whole data, an lk.WholeSetMetric."
         )
     if isinstance(output, Tensor) and isinstance(target, Tensor) and output.shape != target.shape:
         if values.shape not in (output.shape, target.shape) and _is_cross(values, output, target):
-            mend = f"{loss.name!r} broadcast them to {tuple(values.shape)}. Make them equal."
-            raise mismatch(name, output, target, mend)
+            fix = f"{loss.name!r} broadcast them to {tuple(values.shape)}. Make them equal."
+            raise mismatch(name, output, target, fix)
         if not loss.keeps_rows_apart and _meets_other_rows(loss, values, output, target):
-            mend = f"{loss.name!r} broadcast them, so that rows met other rows. Make them equal."
-            raise mismatch(name, output, target, mend)
+            fix = f"{loss.name!r} broadcast them, so that rows met other rows. Make them equal."
+            raise mismatch(name, output, target, fix)
     return values
 
 
