@@ -69,7 +69,8 @@ class L1(Penalty):
 class L2(Penalty):
     """Keeps weights small. `on` chooses them; by default, those with two or more axes.
 
-    It is what torch's `weight_decay` does in SGD and Adam.
+    It is what torch's `weight_decay` does in SGD and Adam. As there, it still shrinks the weights
+    under `maximize=True`: the stage then subtracts k p, since the updater negates what it gets.
 
     >>> print(lk.L2(1e-4).formula)
     g = g + k p

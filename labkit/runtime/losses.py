@@ -47,7 +47,7 @@ def resolve_loss(given: object, device: torch.device, dtype: torch.dtype) -> Los
             "A loss is a name, a torch loss module, a function of (output, target) or an lk.Term, "
             f"not a {type(given).__name__}. {hint}"
         )
-    function = given
+    function: object = given
     options: dict[str, object] = {}
     if isinstance(given, functools.partial) and not given.args:
         function, options = given.func, given.keywords

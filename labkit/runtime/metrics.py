@@ -10,7 +10,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -135,7 +135,8 @@ class Metric:
         if hasattr(metric, "compute_groups"):
             # A MetricCollection merges for good the members that agree on its first batch.
             vars(metric).update(_enable_compute_groups=False, _groups_checked=False, _groups={})
-        return metric.to(self.device) if isinstance(metric, torch.nn.Module) else metric
+        placed = metric.to(self.device) if isinstance(metric, torch.nn.Module) else metric
+        return cast(Stateful, placed)
 
     def feed(self, metric: Stateful, samples: list[Sample]) -> tuple[float, bool]:
         """Update an object. Returns NaN if an output held one, else 0; and if any row came."""

@@ -286,8 +286,9 @@ def is_by_output(class_weight: object, names: Container[str]) -> bool:
 
 def _lost_its_row(output: object, target: object) -> bool:
     """Whether the output for a lone row has no axis of length 1, as after `squeeze()`."""
-    tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
-    return tensors and target.shape[:1] == (1,) and 1 not in output.shape
+    if not isinstance(output, Tensor) or not isinstance(target, Tensor):
+        return False
+    return target.shape[:1] == (1,) and 1 not in output.shape
 
 
 def _values(given: object) -> list[object]:

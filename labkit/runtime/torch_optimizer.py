@@ -56,7 +56,7 @@ class TorchOptimizer(Updater):
 
     def _torch_class(self) -> type | None:
         cls = getattr(torch.optim, self.name, None)
-        return cls if cls is self.rule else None
+        return cls if isinstance(cls, type) and cls is self.rule else None
 
     @classmethod
     def _from_saved(cls, options: Options, rule: Any, state: object) -> Self:

@@ -64,8 +64,12 @@ def pausing(iteration, epoch):
     return 0.0 if iteration in (2, 3) else 0.8
 
 
+def late(iteration, epoch):
+    return 0.0 if iteration in (0, 1, 4) else 0.8
+
+
 OPTIONS = {
-    "SGD": {"momentum": [0, 0.8, pausing], "dampening": [0, 0.3], "nesterov": [False, True]},
+    "SGD": {"momentum": [0, 0.8, pausing, late], "dampening": [0, 0.3], "nesterov": [False, True]},
     "Adam": {"betas": [(0.5, 0.3)], "eps": [0.01], "amsgrad": [False, True]},
     "Adagrad": {"lr_decay": [0, 0.2], "initial_accumulator_value": [0, 2.0], "eps": [0.01]},
     "Adadelta": {"rho": [0.7], "eps": [0.01]},
@@ -81,7 +85,8 @@ UPDATERS = [
     for name, grid in OPTIONS.items()
     for values in itertools.product([0.02], [False, True], *grid.values())
     for options in [dict(zip(["lr", "maximize", *grid], values))]
-    if not options.get("nesterov") or (options["momentum"] and not options["dampening"])
+    if not options.get("nesterov")
+    or (options["momentum"] not in (0, late) and not options["dampening"])
 ]
 
 

@@ -105,6 +105,52 @@ def test_the_contract(name, tmp_path):
     assert updater.formula and "0x" not in repr(updater)
 
 
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Adagrad", "Adadelta", "RMSprop", "Adamax"])
+def test_l2_under_maximize_is_torchs_weight_decay(name):
+    kind, options = getattr(optim, name), {"lr": 0.02, "maximize": True}
+    model = network(torch.float64)
+    train_by_hand(model, kind(model.parameters(), weight_decay=0.3, **options), feed(10))
+    updater, _ = built_in(name, **options) if hasattr(lk, name) else wrapped(kind, **options)
+    lab = plain_lab(updater=updater, regularization=lk.L2(0.3, on="*"))
+    assert_weights(fitted(lab, 10).model, model, 1e-10)
+
+
+def test_l1_shrinks_the_weights_of_a_block_that_maximizes_and_of_one_that_does_not():
+    updater = {"up": lk.SGD(0.1, maximize=True), "down": lk.SGD(0.1)}
+    lab = weights_lab(updater, lk.L1(0.5), up=tensor([[2.0]]), down=tensor([[2.0]]))
+    lab.apply_gradients({"up": tensor([[1.0]]), "down": tensor([[1.0]])})
+    assert_values(lab.model.up, [[2 + 0.1 - 0.05]])
+    assert_values(lab.model.down, [[2 - 0.1 - 0.05]])
+
+
+LATE = lk.SGD(0.1, momentum=lk.schedules.Piecewise({0: 0, 3: 0.9}), dampening=0.4)
+DAMPENED = lk.SGD(0.1, momentum=0.9, dampening=0.4)
+
+
+@pytest.mark.parametrize(
+    "first, then",
+    [(LATE, None), (lk.SGD(0.1), DAMPENED), (LATE, DAMPENED), (LATE.replace(dampening=0), LATE)],
+    ids=["scheduled", "set", "set-over-a-schedule", "dampening-set"],
+)
+def test_a_momentum_that_starts_late_starts_undampened(first, then, tmp_path):
+    model = network(torch.float64)
+    optimizer = optim.SGD(model.parameters(), lr=0.1, dampening=0.4)
+    train_by_hand(model, optimizer, feed(3))
+    optimizer.param_groups[0]["momentum"] = 0.9
+    train_by_hand(model, optimizer, feed(8)[3:])
+
+    lab = fitted(plain_lab(updater=first), 3)
+    if then is not None:
+        lab.set(updater=then)
+    lab.save(tmp_path / "run.labkit")
+    loaded = plain_lab(updater=first)
+    loaded.load(tmp_path / "run.labkit")
+    for each in (lab, loaded):
+        assert_weights(fitted(each, 5).model, model, 1e-10)
+    lab.rewind(4)
+    assert_weights(fitted(lab, 4).model, model, 1e-10)
+
+
 def test_muon_sees_each_matrix_in_its_own_shape():
     model = network(torch.float64)
     muon = optim.Muon([model[0].weight, model[2].weight], lr=0.02)

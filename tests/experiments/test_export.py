@@ -103,6 +103,10 @@ CASES = {
         ),
         loss_weights=Warmup(2, 5),
     ),
+    "maximize": case(
+        updater={"0.*": lk.SGD(0.1, maximize=True), "*": lk.SGD(0.1)},
+        regularization=[lk.L1(0.1), lk.L2(0.3, on="*")],
+    ),
     "frozen": case(partly_frozen, regularization=lk.L2(0.1), seed=3),
     "train_only": case(train_only=["2.*", "0.bias"], regularization=lk.WeightDecay(1)),
     "micro_batch": case(micro_batch=2, sample_weight=WEIGHTS),

@@ -113,6 +113,12 @@ def test_runs_may_differ_in_all_at_once(runs):
     check_together(runs, epochs=1)
 
 
+def test_penalties_shrink_the_weights_of_runs_that_maximize_too():
+    updaters = [lk.SGD(0.1), lk.SGD(0.1, maximize=True), lk.Adam(0.01, maximize=True)]
+    penalties = [lk.L1(0.1), lk.L2(0.3)]
+    check_together([{"updater": updater, "regularization": penalties} for updater in updaters])
+
+
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()

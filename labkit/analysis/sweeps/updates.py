@@ -179,7 +179,7 @@ class StackedUpdates:
         self, listed: Sequence[Sequence[tuple[Kind, set[str]]]]
     ) -> list[tuple[Kind, Tensor, PerRun]]:
         """Regularizers that differ only in their coefficient, which is 0 for a run without."""
-        kinds: dict[Hashable, tuple[Kind, set[str], list[Scheduled]]] = {}
+        kinds: dict[object, tuple[Kind, set[str], list[Scheduled]]] = {}
         for run, parts in enumerate(listed):
             for place, (part, names) in enumerate(parts):
                 key = (place, type(part), frozenset(names), getattr(part, "apply_lr", None))

@@ -17,7 +17,7 @@ from labkit.engine.updater import Elementwise
 from labkit.journal.view import Run
 from labkit.ui.widgets.board import Board, discard, styled
 
-UPDATERS = {name: kind for name, kind in BUILT_IN.items() if kind in Elementwise.__subclasses__()}
+UPDATERS = {name: kind for name, kind in BUILT_IN.items() if Elementwise in kind.__mro__}
 REGULARIZERS = {"l1": ("L1", L1), "l2": ("L2", L2), "weight_decay": ("weight decay", WeightDecay)}
 SETTINGS = ("lr", "updater", "momentum", "batch_size", *REGULARIZERS, "clip", "loss_weights")
 
