@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -19,6 +21,7 @@ MISSING = {
 }
 DASHES = {"-", "--", "---", "–", "—", "−"}  # missing too, unless the column has "+" as well
 NO_NUMBER = {"none", "nil", "missing", "unknown", "n.d.", "nd", "na", "n/a", "??", "*"} | DASHES
+INFINITY = ("inf", "infinity")
 
 CURRENCY = r"(?:US|R|A|C)?[$€£¥₹₩]"
 UNIT = r"%|‰|°[CF]?|[mckµμ]?m[23]?|[mkµμ]?g|m?[lL]|m?s|min|h|lbs?|oz|ft|km/h|mph|kWh?|[KMGT]B"
@@ -41,8 +44,25 @@ CLEAR_DATE = re.compile(
 YEAR_LAST_DATE = re.compile(rf"(\d\d?)(?:[-/.](\d\d?)[-/.]\d{{4}}|/(\d\d?)/\d\d){_TIME}")
 
 
+@dataclass
+class Numbers:
+    """A column that pandas has parsed already. Its text is read only if it is asked for."""
+
+    values: np.ndarray
+    mark: str  # the decimal mark that pandas was given
+    sample: np.ndarray  # the text of some cells
+    text: Callable[[], np.ndarray]
+
+
+Cells = np.ndarray | Numbers  # a column that is still to be typed
+
+
+def text_of(cells: Cells) -> np.ndarray:
+    return cells.text() if isinstance(cells, Numbers) else cells
+
+
 def tidy(text: str) -> str:
-    """Without stray spaces or invisible marks, and with accents in one form."""
+    """The text without stray spaces or invisible marks, and with accents in one form."""
     if not text.isascii():
         text = re.sub("[\ufeff\u200b]", "", re.sub("[\xa0\u2009\u202f]", " ", text))
         text = unicodedata.normalize("NFC", text)
@@ -73,7 +93,7 @@ def numbers_of(words: Sequence[str], decimal: str) -> tuple[list[str], str] | No
     numbers, units = [], set()
     for word in words:
         match = match_number(word)
-        if match is None and word.lower().lstrip("+-") in ("inf", "infinity"):
+        if match is None and word.lower().lstrip("+-") in INFINITY:
             numbers.append(word)
             continue
         if match is None or not DIGITS[decimal].fullmatch(match["digits"]):
@@ -86,7 +106,7 @@ def numbers_of(words: Sequence[str], decimal: str) -> tuple[list[str], str] | No
 
 
 def _number_column(cells: np.ndarray, present: np.ndarray) -> pd.Series:
-    """Whole numbers stay exact; raises ValueError if the cells are not plain numbers."""
+    """A column of plain numbers, in which whole ones stay exact. Other text is a ValueError."""
     try:
         whole = cells.astype(np.int64)
     except (ValueError, OverflowError):
@@ -102,12 +122,20 @@ def _number_column(cells: np.ndarray, present: np.ndarray) -> pd.Series:
     return pd.Series(np.where(present, column, np.nan))
 
 
-def text_column(cells: np.ndarray) -> pd.Series:
-    codes, distinct = pd.factorize(cells.astype(object))
-    words = [tidy(word) for word in distinct]
+def _factorize(cells: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """Each cell's position among the distinct cells, and those, tidied."""
+    codes, distinct = pd.factorize(cells.astype(object, copy=False))
+    return codes, list(map(tidy, distinct))
+
+
+def text_column(cells: Cells) -> pd.Series:
+    return _text_column(*_factorize(text_of(cells)))
+
+
+def _text_column(codes: np.ndarray, words: list[str]) -> pd.Series:
     marks = MISSING if "+" in words else MISSING | DASHES
-    kept = np.array([np.nan if word in marks else word for word in words], dtype=object)
-    return pd.Series(kept[codes])
+    distinct = np.array([np.nan if word in marks else word for word in words], dtype=object)
+    return pd.Series(distinct).take(codes).reset_index(drop=True)
 
 
 @dataclass
@@ -122,36 +150,42 @@ class Reader:
     _marks: set[str] = field(default_factory=set)  # decimal marks that some column has proved
     _orders: set[bool] = field(default_factory=set)  # likewise for day_first
 
-    def read(self, columns: dict[str, np.ndarray]) -> dict[str, pd.Series]:
-        first = {name: self._column(name, cells, last=False) for name, cells in columns.items()}
-        return {
-            name: self._settled(name, columns[name]) if column is None else column
-            for name, column in first.items()
+    def read(self, columns: Mapping[str, Cells]) -> dict[str, pd.Series]:
+        parsed = {name: cells for name, cells in columns.items() if isinstance(cells, Numbers)}
+        typed = {
+            name: self._column(name, c.sample if isinstance(c, Numbers) else c, last=False)
+            for name, c in columns.items()
         }
-
-    def _settled(self, name: str, cells: np.ndarray) -> pd.Series:
-        column = self._column(name, cells, last=True)
-        assert column is not None
-        return column
+        in_doubt = any(column is None for name, column in typed.items() if name not in parsed)
+        marks = self._marks or (set() if self.semicolons or in_doubt else {"."})
+        for name, cells in parsed.items():
+            if cells.values.dtype == int or marks == {cells.mark} == {self.decimal or cells.mark}:
+                typed[name] = pd.Series(cells.values)
+            else:
+                typed[name] = self._column(name, cells.text(), last=False)
+        for name in [name for name, column in typed.items() if column is None]:
+            typed[name] = self._column(name, text_of(columns[name]), last=True)
+        return cast(dict[str, pd.Series], typed)
 
     def _column(self, name: str, cells: np.ndarray, last: bool) -> pd.Series | None:
-        """None asks to wait for the other columns, unless this is the `last` try."""
+        """The typed column, or None to wait for the others, unless this is the `last` try."""
         if (plain := self._plain_numbers(cells)) is not None:
             return plain
-        codes, distinct = pd.factorize(cells.astype(object))
-        words = np.array([tidy(word) for word in distinct], dtype=object)
-        present = np.array([not is_missing(word) for word in words], dtype=bool)
-        values = words[present].tolist()
+        codes, words = _factorize(cells)
+        first = next((word for word in words if not is_missing(word)), "")
+        if not first:
+            text = _text_column(codes, words)
+            return text if text.notna().any() else pd.Series(np.full(len(cells), np.nan))
+        if not is_value(first) and first.lower().lstrip("+-") not in (*INFINITY, "true", "false"):
+            return _text_column(codes, words)
+        present = np.array([not is_missing(word) for word in words])
+        values = list(itertools.compress(words, present))
 
         def cite(word: str) -> str:
-            row = int(np.argmax(words[codes] == word))
+            row = int(np.argmax(codes == words.index(word)))
             return f"Column {name!r} has {word!r} in {self.place(row)}"
 
-        column: pd.Series | None
-        if not values:
-            text = text_column(cells)
-            return text if text.notna().any() else pd.Series(np.full(len(cells), np.nan))
-        if readings := self._readings(values):
+        if readings := {mark: found for mark in ".," if (found := numbers_of(values, mark))}:
             if (mark := self._decimal_mark(values, readings, cite, last)) is None:
                 return None
             numbers, self.units[name] = readings[mark]
@@ -161,19 +195,22 @@ class Reader:
                 return None
             dates = _dates(values, day_first)
             if (bad := np.flatnonzero(dates.isna())).size > len(dates) / 2:
-                return text_column(cells)  # codes that only look like dates
+                return _text_column(codes, words)  # codes that only look like dates
             if bad.size:
-                raise ValueError(f"{cite(values[bad[0]])}, which is no real date. Mend it.")
+                raise ValueError(f"{cite(values[bad[0]])}, which is no real date. Fix it.")
             column = dates.set_axis(np.flatnonzero(present)).reindex(range(len(words)))
         elif all(word.lower() in ("true", "false") for word in words if word not in MISSING):
             truth = np.array([word.lower() == "true" for word in words])
             column = pd.Series(truth if present.all() else pd.arrays.BooleanArray(truth, ~present))
         else:
-            return text_column(cells)
+            return _text_column(codes, words)
         return column.take(codes).reset_index(drop=True)
 
     def _plain_numbers(self, cells: np.ndarray) -> pd.Series | None:
         """The usual column, read with no loop in Python."""
+        if len(cells) and not re.fullmatch(r"[-+.\d\s?eE]*|NA", cells[0]):
+            return None  # spares a column of text the passes below
+        cells = cells.astype(TEXT, copy=False)
         present = (cells != "") & (cells != "NA") & (cells != "?")
         numbers = cells[present]
         try:
@@ -190,10 +227,6 @@ class Reader:
             return None
         self._marks.add(".")
         return column
-
-    def _readings(self, values: list[str]) -> dict[str, tuple[list[str], str]]:
-        readings = {mark: numbers_of(values, mark) for mark in ".,"}
-        return {mark: reading for mark, reading in readings.items() if reading is not None}
 
     def _decimal_mark(
         self,
@@ -249,7 +282,7 @@ class Reader:
 
 
 def _dates(words: list[str], day_first: bool) -> pd.Series:
-    """Times with an offset are turned to UTC; what is no real date becomes NaT."""
+    """The words as dates: in UTC if they have an offset, and NaT if they are no real date."""
 
     def year_first(word: str) -> str:
         match = re.fullmatch(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(?!\d)(.*)", word)

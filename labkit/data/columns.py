@@ -27,7 +27,7 @@ ID_NAME = re.compile(
 
 @dataclass
 class Number:
-    """(value - mean) / scale, with `fill` in the gaps. A date counts as its days since 1970."""
+    """A column encoded as (value - mean) / scale, with `fill` in gaps. Dates count in days."""
 
     name: str
     fill: float
@@ -70,7 +70,7 @@ class Number:
 
 @dataclass
 class Category:
-    """One place for each value. A gap, or a value that training did not see, has none."""
+    """A one-hot column. A gap, or a value that training did not see, is all zeros."""
 
     name: str
     values: list[Any]
@@ -85,10 +85,10 @@ class Category:
                 f"{MAX_CATEGORIES:,} categories. Group the rare ones, or drop the column."
             )
         commonest_first = sorted(counts.items(), key=lambda item: (-item[1], str(item[0])))
-        kept: dict[Any, Any] = {}
+        by_spelling: dict[object, Any] = {}
         for value, _ in commonest_first:
-            kept.setdefault(_spelling(value) if merge_spellings else value, _plain(value))
-        return cls(str(column.name), sorted(kept.values()), column.dtype.kind == "M")
+            by_spelling.setdefault(_spelling(value) if merge_spellings else value, _plain(value))
+        return cls(str(column.name), sorted(by_spelling.values()), column.dtype.kind == "M")
 
     @property
     def features(self) -> list[str]:
@@ -120,7 +120,7 @@ def is_text(column: pd.Series) -> bool:
     return column.dtype.kind not in "biufM"
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """A category as JSON can hold it; 3.0 is 3, since one gap makes a whole column float."""
     if isinstance(value, pd.Timestamp):
         return value.isoformat(" ").removesuffix(" 00:00:00")
@@ -128,23 +128,23 @@ def _plain(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _spelling(value: Any) -> Any:
-    """The same for `Cat`, `cat` and `cat.`, but not for codes like `Aa` and `aa`."""
+def _spelling(value: object) -> object:
+    """A key that is the same for `Cat`, `cat` and `cat.`, but not for codes like `Aa` and `aa`."""
     if not isinstance(value, str):
         return value
     folded = " ".join(unicodedata.normalize("NFKC", value).casefold().removesuffix(".").split())
     return folded if len(folded) > 2 or folded == "no" else value
 
 
-def _meaning(value: Any) -> Any:
-    """Also the same for `07` and 7, and for `TRUE` and True: another file may type them so."""
+def _meaning(value: object) -> object:
+    """A key that also joins `07` and 7, or `TRUE` and True: another file may type them so."""
     text = str(_plain(value))
     return float(text) if re.fullmatch(r"-?\d{1,15}(\.\d+)?", text) else _spelling(text)
 
 
 def _floats(column: pd.Series, place: Place) -> np.ndarray:
     if is_text(column) and column.notna().any():
-        raise ValueError(_not_numbers(column, place) + " Mend it, or leave the cell empty.")
+        raise ValueError(_not_numbers(column, place) + " Fix it, or leave the cell empty.")
     if column.dtype.kind == "M":
         column = (column - pd.Timestamp("1970-01-01").as_unit("s")) / pd.Timedelta(days=1)
     values = column.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
@@ -187,13 +187,13 @@ def check_text(column: pd.Series, place: Place) -> None:
     few_strays = bare > len(words) / 2 and sum(not style for style in styles.values()) <= 5
     if few_strays or len(styles) > FEW and values >= 0.9 * len(words):
         raise ValueError(
-            f"{_not_numbers(column, place)} Mend it or leave the cell empty; or, if these are "
+            f"{_not_numbers(column, place)} Fix it or leave the cell empty; or, if these are "
             f"categories, say categorical=[{column.name!r}]."
         )
 
 
 def looks_like_ids(column: pd.Series) -> bool:
-    """Text that hardly repeats; whole numbers that count the rows, or that are named as ids."""
+    """Whether text hardly repeats, or whole numbers count the rows or are named as ids."""
     present = column.dropna()
     distinct = present.nunique()
     if is_text(column):

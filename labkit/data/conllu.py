@@ -9,12 +9,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 from labkit.data.files import write_atomically
 
 FIELDS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-_FORM, _TAG, _HEAD, _LABEL = map(FIELDS.index, ("form", "upos", "head", "deprel"))
+_FORM, _TAG, _HEAD, _LABEL, _DEPS, _MISC = 1, 3, 6, 7, 8, 9
+# Attributes in MISC that describe the file's tree: constructions, and remarks on arcs.
+_OF_THE_TREE = {
+    *("Cxn", "CxnElt", "Promoted", "FlatType", "TemporalNPAdjunct", "Depictive"),
+    *("CheckAttachment", "CheckReln", "ManuallyChecked"),
+}
+_COREFERENCE = {"Entity", "Bridge", "SplitAnte"}
+# The `sent_id` and `text` below this comment are the writer's own, and are not read back.
+_ADDED = "# added by labkit"
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -76,10 +83,25 @@ class Sentence:
         return f"Sentence({' '.join(self.words)!r}{tree})"
 
     def with_tree(self, heads: Iterable[int], labels: Iterable[str] | None = None) -> Sentence:
-        """A copy with this tree, and everything else as it was."""
+        """A copy with this tree, and without what a file said of the old one.
+
+        That is the enhanced graph (DEPS and empty nodes) and attributes such as `Cxn` in MISC.
+        """
         sentence = Sentence(self.words, self.tags, heads, labels, comments=self.comments)
-        vars(sentence).update(_lines=self._lines)
+        vars(sentence).update(_lines=tuple(_without_tree(self._lines)))
         return sentence
+
+
+def _without_tree(lines: Sequence[str]) -> Iterator[str]:
+    rows = [line.split("\t") for line in lines]
+    cuts_mentions = any("." in row[0] and "Entity=" in row[_MISC] for row in rows)
+    stale = _OF_THE_TREE | _COREFERENCE if cuts_mentions else _OF_THE_TREE
+    for row in rows:
+        if row[0].isdigit():
+            misc = [item for item in row[_MISC].split("|") if item.split("=")[0] not in stale]
+            row[_HEAD:] = "_", "_", "_", "|".join(misc) or "_"
+        if "." not in row[0]:
+            yield "\t".join(row)
 
 
 def _texts(name: str, values: Iterable[str]) -> tuple[str, ...]:
@@ -119,9 +141,8 @@ def tree_fault(heads: Sequence[int]) -> tuple[int, str] | None:
             return word, f"the heads form a cycle, {' -> '.join(map(str, cycle))}"
     roots = [word for word, head in enumerate(heads, 1) if head == 0]
     if len(roots) > 1:
-        return roots[
-            1
-        ], f"words {roots[0]} and {roots[1]} both have head 0, and a tree has one root"
+        first, second = roots[:2]
+        return second, f"words {first} and {second} both have head 0, and a tree has one root"
     return None if roots else (0, "there is no word")
 
 
@@ -139,6 +160,10 @@ def read_conllu(path: str | os.PathLike[str]) -> list[Sentence]:
 def write_conllu(sentences: Iterable[Sentence], path: str | os.PathLike[str]) -> None:
     """Write sentences as CoNLL-U. The file is replaced only once all of them are written.
 
+    A sentence that came from no file gets the comments `sent_id` and `text`, which the format
+    requires. Beside sentences with an enhanced graph, a new tree is repeated in DEPS, since the
+    format wants a graph in all sentences or in none.
+
     >>> sentence = lk.parsing.Sentence(["Go"], ["VERB"], [0], ["root"])
     >>> lk.parsing.write_conllu([sentence], "go.conllu")
     >>> lk.parsing.read_conllu("go.conllu")
@@ -146,23 +171,33 @@ def write_conllu(sentences: Iterable[Sentence], path: str | os.PathLike[str]) ->
     """
     if isinstance(sentences, str | os.PathLike):
         raise TypeError("The sentences come first: write_conllu(sentences, path).")
-    text = "".join(map(_serialized, [sentences] if isinstance(sentences, Sentence) else sentences))
+    sentences = [sentences] if isinstance(sentences, Sentence) else list(sentences)
+    for sentence in sentences:
+        if not isinstance(sentence, Sentence):
+            raise TypeError(f"Only a Sentence can be written as CoNLL-U, not {sentence!r}.")
+    enhanced = any(row[_DEPS] != "_" for sentence in sentences for row in _rows(sentence))
+    text = "".join(_serialized(*item, enhanced) for item in enumerate(sentences, 1))
     write_atomically(path, lambda partial: partial.write_bytes(text.encode()))
 
 
-def _serialized(sentence: Sentence) -> str:
-    from conllu import Token, TokenList
+def _rows(sentence: Sentence) -> list[list[str]]:
+    rows = [line.split("\t") for line in sentence._lines if line != _ADDED]
+    return rows or [[str(word), *"_" * 9] for word in range(1, len(sentence) + 1)]
 
-    if not isinstance(sentence, Sentence):
-        raise TypeError(f"Only a Sentence can be written as CoNLL-U, not {sentence!r}.")
-    rows = [line.split("\t") for line in sentence._lines]
-    rows = rows or [[str(word), *"_" * 9] for word in range(1, len(sentence) + 1)]
+
+def _serialized(number: int, sentence: Sentence, enhanced: bool) -> str:
+    rows, comments = _rows(sentence), list(sentence.comments)
     for index, row in enumerate(row for row in rows if row[0].isdigit()):
         row[_FORM], row[_TAG] = sentence.words[index], sentence.tags[index]
-        if sentence.heads is not None and sentence.labels is not None:
+        if sentence.heads and sentence.labels and row[_HEAD] == "_":  # not the file's own tree
             row[_HEAD], row[_LABEL] = str(sentence.heads[index]), sentence.labels[index]
-    tokens = TokenList([Token(zip(FIELDS, row)) for row in rows])
-    return "".join(f"{comment}\n" for comment in sentence.comments) + tokens.serialize()
+            row[_DEPS] = f"{row[_HEAD]}:{row[_LABEL]}" if enhanced else "_"
+    if not sentence._lines or _ADDED in sentence._lines:
+        required = {"sent_id": f"labkit-{number}", "text": " ".join(sentence.words)}
+        given = {comment.split("=")[0].strip("# ") for comment in comments}
+        added = [f"# {key} = {value}" for key, value in required.items() if key not in given]
+        comments += [_ADDED, *added] if added else []
+    return "\n".join([*comments, *map("\t".join, rows)]) + "\n\n"
 
 
 def _decoded(path: Path) -> str:
@@ -192,10 +227,14 @@ def _blocks(text: str) -> Iterator[list[tuple[int, str]]]:
 
 def _sentence(path: Path, block: list[tuple[int, str]]) -> Sentence:
     rows: list[list[str]] = []
-    comments, lines, numbers, heads = [], [], [], []
+    lines: list[str] = []
+    comments, numbers, heads = [], [], []
     for number, line in block:
         if line.startswith("#"):
-            comments.append(line)
+            if line == _ADDED:
+                lines.append(line)
+            elif _ADDED not in lines or not line.startswith(("# sent_id = labkit-", "# text =")):
+                comments.append(line)
             continue
         row, word, head = _row(path, number, line)
         lines.append("\t".join(row))
@@ -209,19 +248,19 @@ def _sentence(path: Path, block: list[tuple[int, str]]) -> Sentence:
         heads.append(head)
     if not rows:
         raise _fault(path, block[-1][0], "this sentence has no word")
-    parsed = any(head is not None for head in heads)
-    if parsed and None in heads:
+    known = [head for head in heads if head is not None]
+    if known and None in heads:
         raise _fault(path, numbers[heads.index(None)], "this word has no head, but others have")
-    if parsed and (fault := tree_fault(heads)):
+    if known and (fault := tree_fault(known)):
         raise _fault(path, numbers[fault[0] - 1], fault[1])
     columns = list(zip(*rows))
-    tree = (heads, columns[_LABEL]) if parsed else (None, None)
+    tree = (known, columns[_LABEL]) if known else (None, None)
     sentence = Sentence(columns[_FORM], columns[_TAG], *tree, comments=comments)
     vars(sentence).update(_lines=tuple(lines))
     return sentence
 
 
-def _row(path: Path, number: int, line: str) -> tuple[list[str], Any, Any]:
+def _row(path: Path, number: int, line: str) -> tuple[list[str], object, int | None]:
     """A line's ten fields, its ID and its head."""
     from conllu.exceptions import ParseException
     from conllu.parser import parse_id_value, parse_int_value

@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import html
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,9 @@ from labkit.data.cells import text_column
 from labkit.data.columns import Category, check_text, is_text
 from labkit.data.splits import stratified_split
 from labkit.data.table_encoding import Encoding, Losses, describe, learn_inputs, learn_target
-from labkit.data.table_sources import Source, listed, open_source
+from labkit.data.table_sources import Source, Table, listed, open_source, warn
+
+Names = Hashable | Iterable[Hashable]  # one column name or several
 
 SHOWN_COLUMNS = 60
 QUANTILES = 10  # a numeric target is stratified by these
@@ -48,19 +50,19 @@ class TableRows:
         self.report = self._plain_report()
 
     def take(self, positions: np.ndarray) -> TableRows:
-        """What is displayed and predicted from. `Data` takes the rows of its own tensors."""
+        """Some of the rows, for display. `Data` takes the rows of its own tensors."""
         part = copy.copy(self)
         part.table, part.rows = self.table.iloc[positions], self.rows[positions]
         part.validation, part.report = None, part._plain_report()
         return part
 
-    def encode(self, x: Any) -> Any:
+    def encode(self, x: object) -> object:
         if not _is_table(x):
             return x
         source = open_source(x)
         return self.encoding.x(self.encoding.select(source, with_targets=False), source.place)
 
-    def decode(self, outputs: Any, x: Any, losses: Losses) -> Any:
+    def decode(self, outputs: object, x: object, losses: Losses) -> object:
         if not _is_table(x):
             return outputs
         answers = self.encoding.answers(outputs, losses)
@@ -68,7 +70,7 @@ class TableRows:
             return next(iter(answers.values()))
         return pd.DataFrame(answers, index=x.index if isinstance(x, pd.DataFrame) else None)
 
-    def alike(self, other: Any) -> TableRows | None:
+    def alike(self, other: object) -> TableRows | None:
         """Another table, scaled as these rows were. None if it already is, or is no table."""
         if isinstance(other, TableRows) and other.encoding != self.encoding:
             other = other.table
@@ -113,11 +115,11 @@ class TableRows:
 
 
 def from_table(
-    source: Any,
-    target: Any,
+    source: Table,
+    target: Names,
     *,
-    categorical: Any = (),
-    validation: Any = 0.2,
+    categorical: Names = (),
+    validation: float | Table | TableRows | None = 0.2,
     split_seed: int = 0,
 ) -> TableRows:
     """See `Data.from_table`."""
@@ -134,7 +136,7 @@ def from_table(
     for name in table.columns:
         if name not in listed_labels and is_text(whole[name]):
             check_text(whole[name], table.place)
-    frame = _with_targets(whole, targets)
+    frame = _with_targets(whole, targets, table)
 
     if _is_table(validation) or isinstance(validation, TableRows) or validation in (None, 0):
         held_out = np.zeros(len(frame), dtype=bool)
@@ -161,36 +163,42 @@ def from_table(
     return data
 
 
-def _names(names: Any) -> list[Any]:
+def _names(names: Names) -> list[Hashable]:
     if names is None:
         return []
     return [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
 
 
-def _is_table(x: Any) -> bool:
+def _is_table(x: object) -> TypeGuard[Table]:
     rows = isinstance(x, list) and bool(x) and isinstance(x[0], Mapping)
     kinds = (str, os.PathLike, pd.DataFrame, pd.Series, Mapping)
     return rows or isinstance(x, kinds) or hasattr(x, "read")
 
 
-def _with_targets(frame: pd.DataFrame, targets: list[str]) -> pd.DataFrame:
+def _with_targets(frame: pd.DataFrame, targets: list[str], source: Source) -> pd.DataFrame:
     if frame.empty:
         raise ValueError("The table has column names, but no rows.")
     complete = frame.dropna(subset=targets)
     if complete.empty:
         raise ValueError(f"The table has no rows with a value for the target {listed(targets)}.")
+    if len(dropped := frame.index.difference(complete.index)):
+        warn(
+            f"Rows with no value for the target {listed(targets)} were left out: {len(dropped):,} "
+            f"of {len(frame):,}, the first in {source.place(dropped[0])}. Fill them in, or drop "
+            f"them yourself: lk.read_table(table).dropna(subset={targets})."
+        )
     return complete
 
 
-def _encoded(table: Any, encoding: Encoding) -> TableRows:
+def _encoded(table: Table, encoding: Encoding) -> TableRows:
     source = open_source(table)
     frame = encoding.select(source, with_targets=True)
     targets = [target.name for target in encoding.targets]
-    return TableRows(_with_targets(frame, targets), source, encoding)
+    return TableRows(_with_targets(frame, targets, source), source, encoding)
 
 
 def _split(
-    frame: pd.DataFrame, targets: list[str], categorical: set[str], fraction: Any, seed: int
+    frame: pd.DataFrame, targets: list[str], categorical: set[str], fraction: object, seed: int
 ) -> np.ndarray:
     if not isinstance(fraction, Real) or not 0 < float(fraction) < 1:
         got = repr(fraction) if isinstance(fraction, Real) else f"a {type(fraction).__name__}"

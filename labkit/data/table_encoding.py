@@ -96,7 +96,7 @@ class Encoding:
                     )
 
     def _losses(self, losses: Losses) -> list[tuple[str, str]]:
-        """That of each target: by its name, by its position, or the one for all."""
+        """The loss of each target: by its name, by its position, or the one for all."""
         common = next(iter(losses.values())) if len(losses) == 1 else ("any", "logits")
         if isinstance(self.classes, dict) and "output" not in losses:
             common = ("any", "logits")  # it has a name, and so belongs to that target alone
@@ -105,7 +105,7 @@ class Encoding:
             for position, target in enumerate(self.targets)
         ]
 
-    def answers(self, outputs: Any, losses: Losses) -> dict[str, np.ndarray]:
+    def answers(self, outputs: object, losses: Losses) -> dict[str, np.ndarray]:
         """Each target's labels or values, from what the model returned."""
         names = [target.name for target in self.targets]
         if isinstance(outputs, Mapping) and all(name in outputs for name in names):
@@ -152,7 +152,7 @@ class Encoding:
 
 
 def _letters(name: str) -> str:
-    """The same for `Body mass (g)` and `body_mass_g`."""
+    """A key that is the same for `Body mass (g)` and `body_mass_g`."""
     return re.sub(r"[\s_()]", "", unicodedata.normalize("NFKC", name).casefold())
 
 

@@ -9,14 +9,22 @@ import io
 import itertools
 import os
 import re
+import statistics
 import warnings
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING, NamedTuple
 
+import numpy as np
+from charset_normalizer import from_bytes
+
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet as Sheet
+
+File = str | os.PathLike[str] | IO[str] | IO[bytes]
 Row = tuple[int, list[str]]  # the line on which it starts, counted from 1, and its cells
 
 MAX_BYTES = 1_000_000_000
@@ -26,13 +34,6 @@ MAX_CELLS = 200_000_000
 
 SAMPLE_ROWS = 200
 SEPARATORS = "\t;|,"  # in a tie the comma loses, since it is also a decimal mark
-BYTE_ORDER_MARKS = {  # the UTF-32 marks come first: one of them starts like UTF-16's
-    b"\xff\xfe\0\0": "utf-32",
-    b"\0\0\xfe\xff": "utf-32",
-    b"\xff\xfe": "utf-16",
-    b"\xfe\xff": "utf-16",
-    b"\xef\xbb\xbf": "utf-8-sig",
-}
 OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
     b"PAR1": "a Parquet file",
@@ -42,16 +43,18 @@ OTHER_FORMATS = {
     b"\x93NUMPY": "a numpy file",
     b"SQLite format": "a database",
 }
-# What other alphabets look like when read as Windows-1252: runs of accented letters, signs
-# inside words, or an accented capital after a small letter.
-NOT_WESTERN = re.compile(
-    r"[^\x00-\x7f\xa0]{4}|[a-zà-ÿ]{2}[À-ÖØ-ÞŽŠŸŒ]|[ƒ†‡ˆ‰˜¤¦¨¬¯¸ÐÞðþŸ]"
-    r"|[A-Za-zÀ-ÿ][¡¢£¥§©±¶¹¼½¾¿‚„‹›][A-Za-zÀ-ÿ]|[£¥³¹¼¾][a-zà-ÿ]|[ÂÃ][^\x00-\x7f]"
-)
 
 
-def check_size(rows: int, columns: int) -> None:
+class Text(NamedTuple):
+    """Delimited text as UTF-8, in which every line ends in a line feed."""
+
+    content: bytes
+    separator: str
+
+
+def check_size(rows: int = 0, columns: int = 0, size: int = 0) -> None:
     for count, limit, what in [
+        (size, MAX_BYTES, "bytes"),
         (rows, MAX_ROWS, "rows"),
         (columns, MAX_COLUMNS, "columns"),
         (rows * columns, MAX_CELLS, "cells"),
@@ -63,23 +66,15 @@ def check_size(rows: int, columns: int) -> None:
             )
 
 
-def _check_bytes(count: int) -> None:
-    if count > MAX_BYTES:
-        raise ValueError(
-            f"The file holds more than {MAX_BYTES:,} bytes, which is the limit. Use a part of it, "
-            "or feed it in batches with lk.Data.from_loader."
-        )
-
-
-def _read_to_limit(file: Any) -> bytes:
+def _read_to_limit(file: IO[str] | IO[bytes] | gzip.GzipFile) -> bytes:
     content = io.BytesIO()
     while piece := file.read(2**20):
         content.write(piece.encode() if isinstance(piece, str) else piece)
-        _check_bytes(content.tell())
+        check_size(size=content.tell())
     return content.getvalue()
 
 
-def read_bytes(source: Any) -> bytes:
+def read_bytes(source: File) -> bytes:
     """The content of a path or an open file, unpacked if it is gzipped."""
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
@@ -88,9 +83,9 @@ def read_bytes(source: Any) -> bytes:
                 f"There is no file {os.fspath(source)!r}. Give a path on this computer, either "
                 "in full or from the folder that the notebook or script runs in."
             )
-        _check_bytes(path.stat().st_size)
+        check_size(size=path.stat().st_size)
         with path.open("rb") as file:
-            content = _read_to_limit(file)
+            content = file.read() if path.is_file() else _read_to_limit(file)
     elif hasattr(source, "read"):
         content = _read_to_limit(source)
     else:
@@ -112,79 +107,63 @@ def read_bytes(source: Any) -> bytes:
 
 
 def find_encoding(content: bytes) -> str:
-    """A Unicode encoding, or Windows-1252 if the text reads well in it. Others are not guessed."""
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    start = content[:4096]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 8 > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if len(re.findall(rb"[\x01-\x08\x0e-\x19]", start)) > len(start) / 50:
-        raise ValueError("The file is neither text nor a workbook. Save the table as CSV or xlsx.")
+    """A Unicode encoding or Windows-1252. If the text reads well in none, UTF-8."""
+    unmarked = ["utf_16_le", "utf_16_be"] if b"\0" in content[:4096] else []
+    candidates = ["utf_8", "utf_16", "utf_32", *unmarked, "cp1252"]
+    matches = from_bytes(content, cp_isolation=candidates, threshold=float("inf"))  # best first
+    names = [match.encoding for match in matches if match.chaos < 1 or "utf" in match.encoding]
+    # Valid UTF-8 is never Windows-1252 by chance, however odd its words are.
+    return next((name for name in names if name != "cp1252" or "utf_8" not in names), "utf_8")
+
+
+def open_text(
+    content: bytes, encoding: str | None, separator: str | None, notes: list[str]
+) -> Text:
+    """Decode a file and find its separator. A guessed legacy encoding is added to `notes`."""
+    plain = not encoding and content.isascii() and b"\0" not in content
+    chosen = encoding or find_encoding(content[:4096] if plain else content)
     try:
-        content.decode("utf-8")
-        return "utf-8"
+        content = content if plain else content.decode(chosen).lstrip("\ufeff").encode()
     except UnicodeDecodeError as error:
-        position = error.start
-    sample = content[max(0, position - 100) : position + 100_000]
-    text = sample.decode("cp1252", errors="replace")
-    if "\ufffd" not in text and not NOT_WESTERN.search(text):
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    words = b" ".join(re.findall(rb"[^\s,;]*[\x80-\xff][^\s,;]*", sample)[:500])
-    guesses = [
-        f"encoding={match.encoding!r} reads {str(match)[:20]!r}" for match in from_bytes(words)
-    ]
-    line = content.count(b"\n", 0, position) + 1
-    raise ValueError(
-        f"Line {line} is not UTF-8, and the file does not say which encoding it has. Save it as "
-        '"CSV UTF-8", or name the encoding: lk.read_table(path, encoding=...). '
-        + "; ".join(guesses[:4])
-    )
-
-
-def text_rows(content: bytes, encoding: str, separator: str | None) -> tuple[Iterator[Row], str]:
-    """The rows of delimited text, and the separator that they were split at."""
-    try:
-        content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        line = content[: error.start].decode(chosen, errors="replace").count("\n") + 1
         raise ValueError(
-            f"Line {line} cannot be read in the encoding {encoding}. Save the file as "
-            '"CSV UTF-8", or name its encoding: lk.read_table(path, encoding=...).'
+            f"Line {line} is not {encoding or 'UTF-8'}: the file has another encoding, or is "
+            'neither text nor a workbook. Save it as "CSV UTF-8", or name the encoding: '
+            "lk.read_table(path, encoding=...)."
         ) from error
-    check_size(content.count(b"\n") - 1, 1)
-    file = io.TextIOWrapper(io.BytesIO(content), encoding, newline=None)
-    sample = list(itertools.islice(file, SAMPLE_ROWS))
-    if sample:
-        sample[0] = sample[0].lstrip("\ufeff")
-        if declared := re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE):
-            separator, sample[0] = separator or declared[1], "\n"
-        elif re.match(r'\s*(\[?\s*\{\s*("|$)|\[\s*$|<(\?xml|!doctype|html))', sample[0], re.I):
-            raise ValueError(
-                "The file holds JSON, XML or a web page, not a table of separated cells. Load it "
-                "with pandas and pass the DataFrame."
-            )
-    separator = separator or _find_separator(sample)
-    lines: Iterable[str] = itertools.chain(sample, file)
-    if separator == " ":
-        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    return _split(lines, separator), separator
+    if chosen == "cp1252" and not encoding:
+        position = int((np.frombuffer(content, np.uint8) > 127).argmax())
+        example = content[max(0, position - 15) : position + 15].decode(errors="ignore")
+        notes.append(
+            f"The file is not Unicode, and was read as Windows-1252. If {example!r} looks right, "
+            "say lk.read_table(path, encoding='cp1252'); otherwise name the true encoding."
+        )
+    if b"\r" in content:
+        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if not content.endswith(b"\n"):
+        content += b"\n"
+    check_size(int(np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n"))) - 1, 1)
+    if declared := re.match(rb'"?sep=(.[\x80-\xbf]*)"?[ \t]*(?=\n)', content, re.IGNORECASE):
+        separator, content = separator or declared[1].decode(), content[declared.end() :]
+    elif re.match(rb' *(\[? *\{ *["\n]|\[ *\n|<(\?xml|!doctype|html))', content, re.IGNORECASE):
+        raise ValueError(
+            "The file holds JSON, XML or a web page, not a table of separated cells. Load it "
+            "with pandas and pass the DataFrame."
+        )
+    return Text(content, separator or _find_separator(content))
 
 
-def _find_separator(sample: list[str]) -> str:
-    """The separator that cuts the most lines into the same number of cells."""
-    text = "".join(line[:20_000].rstrip("\n") + "\n" for line in sample)
+def _find_separator(content: bytes) -> str:
+    """The separator that cuts the most lines into the same number of cells.
+
+    Lines vote, since `csv.Sniffer` is misled by a title, a footnote or a decimal comma.
+    """
+    sample = itertools.islice(io.BytesIO(content), SAMPLE_ROWS)
+    text = "\n".join(line.decode()[:20_000].rstrip("\n") for line in sample)
     unquoted = re.sub(r'(?<![^\s,;|])(?:"[^"]*")+', "q", text)
     lines = [line for line in unquoted.split("\n") if line.strip()]
-
-    def agreeing(separator: str) -> int:
-        counts = Counter(line.count(separator) for line in lines if separator in line)
-        return max(counts.values(), default=0)
-
-    best = max(SEPARATORS, key=agreeing)
+    votes = [(mark, line.count(mark)) for mark in SEPARATORS for line in lines if mark in line]
+    best, _ = statistics.mode(votes or [(",", 0)])
     if sum(best in line for line in lines) >= len(lines) / 3:
         return best
     aligned = sum(len(re.findall(r"(?<!\S)[-+]?[\d.]+(?!\S)", line)) > 1 for line in lines)
@@ -192,43 +171,46 @@ def _find_separator(sample: list[str]) -> str:
     return " " if aligned >= len(lines) / 2 and len(widths) == 1 else ","
 
 
-def _split(lines: Iterable[str], separator: str) -> Iterator[Row]:
+def split_rows(content: bytes, separator: str, first_line: int = 1) -> Iterator[Row]:
+    """The rows of a `Text`, or of a part of one that starts at `first_line`."""
     latest = ""
 
-    def remembered() -> Iterator[str]:
+    def lines() -> Iterator[str]:
         nonlocal latest
-        for latest in lines:  # noqa: UP028
+        for line in map(bytes.decode, io.BytesIO(content)):
+            latest = line.replace("\t", " ").strip() + "\n" if separator == " " else line
             yield latest
 
-    reader = csv.reader(remembered(), delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
     while True:
-        start = reader.line_num + 1
+        done = reader.line_num
         try:
-            yield start, next(reader)
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            if reader.line_num > start or latest.count('"') % 2 or "limit" in str(error):
+            if reader.line_num > done + 1 or latest.count('"') % 2 or "limit" in str(error):
                 raise ValueError(
-                    f'Line {start} opens a quotation mark (") that is not closed, or has a cell of '
-                    f"more than {csv.field_size_limit():,} characters. Close it, and double any "
-                    "quotation mark inside a cell."
+                    f'Line {first_line + done} opens a quotation mark (") that is not closed, or '
+                    f"has a cell of more than {csv.field_size_limit():,} characters. Close it, and "
+                    "double any quotation mark inside a cell."
                 ) from error
             # Text after a closing mark, within one line, can swallow no other row.
-            yield start, next(csv.reader([latest], delimiter=separator, skipinitialspace=True))
+            cells = next(csv.reader([latest], delimiter=separator, skipinitialspace=True))
+        yield first_line + done, cells
 
 
 def sheet_rows(content: bytes, sheet: str | None) -> tuple[list[Row], str]:
     """The rows of a workbook's one table, and the name of its sheet."""
     import openpyxl
 
-    def opened(values: bool) -> Any:
+    def opened(values: bool) -> Workbook:
         return openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=values)
 
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions, which hold no values
-            _check_bytes(sum(member.file_size for member in archive.infolist()))
+            check_size(size=sum(member.file_size for member in archive.infolist()))
             chosen = _choose_sheet(opened(values=True), sheet)
             rows = list(_cells(chosen))
             if b"<f" in archive.read(chosen._worksheet_path) and _has_gaps(rows):
@@ -240,17 +222,22 @@ def sheet_rows(content: bytes, sheet: str | None) -> tuple[list[Row], str]:
         ) from error
     width = max((len(cells) for _, cells in rows), default=0)
     check_size(len(rows), width)
-    return [(line, cells + [""] * (width - len(cells))) for line, cells in rows], chosen.title
+    padded, empty = (
+        {line: cells + [""] * (width - len(cells)) for line, cells in rows},
+        [""] * width,
+    )
+    lines = range(1, max(padded, default=0) + 1)
+    return [(line, padded.get(line, empty)) for line in lines], chosen.title
 
 
-def _choose_sheet(book: Any, name: str | None) -> Any:
+def _choose_sheet(book: Workbook, name: str | None) -> Sheet:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if name is not None:
         if name not in sheets:
             raise ValueError(f"The workbook has no sheet {name!r}. It has {list(sheets)}.")
         return sheets[name]
 
-    def table_rows(sheet: Any) -> int:
+    def table_rows(sheet: Sheet) -> int:
         start = itertools.islice(_cells(sheet), SAMPLE_ROWS)
         return sum(sum(map(bool, cells)) > 1 for _, cells in start)
 
@@ -266,7 +253,7 @@ def _choose_sheet(book: Any, name: str | None) -> Any:
     return sheets[tables[0]] if tables else book.worksheets[0]
 
 
-def _cells(sheet: Any) -> Iterator[Row]:
+def _cells(sheet: Sheet) -> Iterator[Row]:
     sheet.reset_dimensions()  # the size that a file states is often wrong, and may be vast
     for line, values in enumerate(sheet.iter_rows(values_only=True), start=1):
         cells = [as_text(value) for value in values]
@@ -280,7 +267,7 @@ def _has_gaps(rows: list[Row]) -> bool:
     return len({len(cells) for _, cells in rows}) > 1 or any("" in cells for _, cells in rows)
 
 
-def _check_formulas(formulas: Any, results: Any) -> None:
+def _check_formulas(formulas: Sheet, results: Sheet) -> None:
     """A workbook written by a program may hold formulas that nothing has yet worked out."""
     formulas.reset_dimensions()
     for formula_row, result_row in zip(formulas.iter_rows(), results.iter_rows()):
@@ -292,7 +279,7 @@ def _check_formulas(formulas: Any, results: Any) -> None:
                 )
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """A typed cell as text that reads back as the same value, whatever the decimal mark."""
     if value is None:
         return ""

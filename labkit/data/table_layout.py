@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from labkit.data.cells import CURRENCY, TEXT, UNIT, is_missing, is_value, tidy
-from labkit.data.table_files import SAMPLE_ROWS, Row, check_size
+from labkit.data.cells import (
+    CURRENCY,
+    TEXT,
+    UNIT,
+    Cells,
+    Numbers,
+    is_missing,
+    is_value,
+    numbers_of,
+    tidy,
+)
+from labkit.data.table_bulk import Bulk
+from labkit.data.table_files import SAMPLE_ROWS, Row, Text, check_size, split_rows
 
 CHUNK_ROWS = 100  # few lists alive at once leave the garbage collector idle, and halve the time
 TAIL_ROWS = 20
+ROUNDING = 0.002  # by which a total may differ from the sum of its rounded parts
+KEEP = "To keep such lines, read the file with pandas and pass the DataFrame."
 TOTAL = re.compile(r"((grand )?totals?|totale|totaal|sum|summe|gesamt|итого|合计|合計):?", re.I)
 UNITS = re.compile(
     rf"[(\[].*[)\]]|(in )?({UNIT}|{CURRENCY}|\S+/\S+|usd|eur|gbp|vol\.? ?%|hp|cc|ppm|bar|[kh]?pa)"
@@ -25,40 +39,75 @@ FOOTNOTE = re.compile(r"[#*©]|```|(sources?|notes?)\b|[^:]+: |\(\d+ rows?", re.
 
 
 def find_table(
-    rows: Iterable[Row], header_line: int | None, notes: list[str]
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Columns of text by name, and each row's line. What is left out is added to `notes`."""
-    filled = (row for row in rows if "".join(row[1]).strip(" \t\n\0\x1a\xa0"))
-    if header_line:
-        filled = (row for row in filled if row[0] >= header_line)
+    source: Text | list[Row], header_line: int | None, notes: list[str]
+) -> tuple[dict[str, Cells], np.ndarray]:
+    """The columns by name, and each row's line. What is left out is added to `notes`."""
+    blank: list[tuple[int, int]] = []  # line, number of cells
+
+    def without_blanks(rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            if not "".join(row[1]).strip(" \t\n\0\x1a\xa0"):
+                blank.append((row[0], len(row[1]) or 1))
+            elif row[0] >= (header_line or 0):
+                yield row
+
+    filled = without_blanks(split_rows(*source) if isinstance(source, Text) else source)
     start = list(itertools.islice(filled, SAMPLE_ROWS))
     if not start:
         where = f" from line {header_line} on" if header_line else ""
         raise ValueError(f"The file is empty{where}: it holds no table.")
     check_size(1, max(len(cells) for _, cells in start))
     start = [(line, [tidy(cell) for cell in cells]) for line, cells in start]
-    numeric = _numeric_columns(start)
+    header, body = _header_and_body(start, header_line, notes)
+    rows, bulk = itertools.chain(body, filled), None
+    if isinstance(source, Text) and len(start) == SAMPLE_ROWS and body:
+        with contextlib.suppress(ValueError):  # then every row is split in Python
+            bulk = Bulk(source, header, body[0][0])
+    if bulk:
+        irregular = without_blanks(bulk.irregular_rows(SAMPLE_ROWS))
+        rows = itertools.chain(body, (row for row in irregular if row[0] > body[-1][0]))
+    text, checked = _gather(_without_footer(rows, header[1], notes), header, notes)
+
+    def read(end: int | None) -> tuple[Sequence[Cells], np.ndarray]:
+        part = [column[:end] for column in text], checked[:end]
+        return bulk.read(*part) if bulk else part
+
+    last = [tidy(column[-1]) for column in text] if len(checked) > 1 else []
+    named_total = TOTAL.fullmatch(next(filter(None, last), ""))
+    columns, lines = read(-1 if named_total else None)
+    if named_total and not _are_totals(last, columns, checked[-1], notes):
+        columns, lines = read(None)
+    gaps = {n for n, width in blank if width >= len(text) and header[0] < n < lines[-1:].sum()}
+    if gaps:
+        notes.append(f"Rows with no values were left out: {_lines(sorted(gaps))}. {KEEP}")
+    used = [(name, c) for name, c in zip(header[1], columns) if name or _has_text(c)]
+    return dict(zip(column_names(name for name, _ in used), (c for _, c in used))), lines
+
+
+def _header_and_body(
+    rows: list[Row], header_line: int | None, notes: list[str]
+) -> tuple[Row, list[Row]]:
     if header_line == 0:
-        header, body = (start[0][0], [""] * len(start[0][1])), start
-    else:
-        index = 0 if header_line else _find_header(start, numeric)
-        header, body = start[index], start[index + 1 :]
-        if index:
-            notes.append(f"The lines above the column names in line {header[0]} were left out.")
-        if len(body) > 1 and _is_units(body[0], numeric, header_line is not None):
-            notes.append(f"Line {body.pop(0)[0]} was left out: it holds units, not values.")
-    body_rows = _without_footer(itertools.chain(body, filled), header[1], notes)
-    columns, lines = _gather(body_rows, header, notes)
-    if len(lines) > 1 and _ends_in_totals(columns):
-        notes.append(f"Line {lines[-1]} was left out: it holds totals.")
-        columns, lines = [column[:-1] for column in columns], lines[:-1]
-    kept = [
-        (name, column)
-        for name, column in zip(header[1], columns)
-        if name or (np.strings.strip(column) != "").any()
-    ]
-    names = column_names([name for name, _ in kept])
-    return {name: column for name, (_, column) in zip(names, kept)}, lines
+        return (rows[0][0], [""] * len(rows[0][1])), rows
+    numeric = _numeric_columns(rows)
+    index = 0 if header_line else _find_header(rows, numeric)
+    header, body = rows[index], rows[index + 1 :]
+    if index:
+        notes.append(
+            f"The text above line {header[0]} was left out as a title. To say where the column "
+            f"names are, call lk.read_table(path, header_line={header[0]})."
+        )
+    if len(body) > 1 and _is_units(body[0], numeric, header_line is not None):
+        notes.append(f"Line {body.pop(0)[0]} was left out: it holds units, not values. {KEEP}")
+    return header, body
+
+
+def _lines(lines: list[int]) -> str:
+    return f"line {lines[0]}" + (f" and {len(lines) - 1:,} more" if lines[1:] else "")
+
+
+def _has_text(column: Cells) -> bool:
+    return isinstance(column, Numbers) or any(map(str.strip, column))
 
 
 def column_names(cells: Iterable[object]) -> list[str]:
@@ -82,7 +131,7 @@ def _is_word(cell: str) -> bool:
 
 
 def _later(rows: list[Row]) -> list[list[str]]:
-    """Rows that are surely data: titles and names come in the first half."""
+    """The rows that are surely data, since titles and names come in the first half."""
     return [cells for _, cells in rows[(len(rows) + 1) // 2 :][:30] or rows]
 
 
@@ -134,7 +183,7 @@ def _find_header(rows: list[Row], numeric: set[int]) -> int:
 
 
 def _header_of_text(rows: list[Row], first: int, usual: int) -> int:
-    """With no numbers to go by, it is the first full row, or one with a gap just above that."""
+    """The header of a table without numbers: the first full row, or one with a gap above it."""
     line, cells = rows[first]
     above_line, above = rows[first - 1]
     if first and above_line + 1 == line and _count(above) == usual - 1:
@@ -150,7 +199,7 @@ def _header_of_text(rows: list[Row], first: int, usual: int) -> int:
 
 
 def _numbers_are_names(cells: list[str], numeric: set[int]) -> bool:
-    """As in `id,0,1`, in pandas' `0,1,2,label`, or in `country,2019,2020`."""
+    """Whether a row is a header like `id,0,1`, `0,1,2,label` or `country,2019,2020`."""
     if any(_is_word(cells[at]) for at in numeric if at < len(cells)):
         return True
     values = [cell for cell in cells if is_value(cell)]
@@ -195,7 +244,7 @@ def _without_footer(rows: Iterator[Row], names: list[str], notes: list[str]) -> 
         if FOOTNOTE.match(words[0]) or len(words) == 1 and line > tail[index - 1][0] + 1:
             end = index
     if end < len(tail):
-        notes.append(f"The text below the table, from line {tail[end][0]} on, was left out.")
+        notes.append(f"The text below the table, from line {tail[end][0]} on, was left out. {KEEP}")
     yield from tail[:end]
 
 
@@ -207,7 +256,8 @@ def _gather(
     named = max((at + 1 for at, name in enumerate(names) if name), default=width)
     pieces: list[np.ndarray] = [np.empty((0, width), dtype=TEXT)]
     lines = [np.array([], dtype=np.int64)]
-    count = repeats = 0
+    count, repeats = 0, []
+    may_repeat = width > 1 and any(map(_is_word, names))  # names like 0,1,2 may be values too
     while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
         for line, cells in chunk:
             if len(cells) == width:
@@ -215,33 +265,61 @@ def _gather(
             if len(cells) < named or "".join(cells[width:]).strip():
                 raise ValueError(_ragged(line, len(cells), header_line, width))
             cells[:] = (cells + [""] * width)[:width]
-        kept = [row for row in chunk if row[1] != names or width == 1]
-        repeats += len(chunk) - len(kept)
-        count += len(kept)
+        if may_repeat:
+            repeats += [line for line, cells in chunk if cells == names]
+            chunk = [row for row in chunk if row[1] != names]
+        count += len(chunk)
         check_size(count, width)
-        lines.append(np.array([line for line, _ in kept], dtype=np.int64))
-        pieces.append(np.array([cells for _, cells in kept], dtype=TEXT).reshape(-1, width))
+        lines.append(np.array([line for line, _ in chunk], dtype=np.int64))
+        pieces.append(np.array([cells for _, cells in chunk], dtype=TEXT).reshape(-1, width))
     if repeats:
-        notes.append(f"Lines that repeat the column names were left out: {repeats}.")
+        notes.append(f"Repeats of the column names were left out: {_lines(repeats)}. {KEEP}")
     return list(np.concatenate(pieces).T), np.concatenate(lines)
 
 
 def _ragged(line: int, cells: int, header_line: int, width: int) -> str:
-    mend = (
+    fix = (
         "Remove the extra ones, or put quotation marks around a cell that holds the separator"
         if cells > width
         else "Add a separator for each empty cell, or remove the line if it was cut short"
     )
     return (
         f"Too {'many' if cells > width else 'few'} cells in line {line}: it has {cells}, and the "
-        f"header in line {header_line} has {width}. {mend}. If the column names are in another "
+        f"header in line {header_line} has {width}. {fix}. If the column names are in another "
         "line, say so: lk.read_table(path, header_line=...)."
     )
 
 
-def _ends_in_totals(columns: list[np.ndarray]) -> bool:
-    """The last row starts with a word like Total that is no category of its column."""
-    for column in columns:
-        if word := tidy(column[-1]):
-            return bool(TOTAL.fullmatch(word)) and (column == column[-1]).sum() == 1
+def _are_totals(row: list[str], columns: Sequence[Cells], line: int, notes: list[str]) -> bool:
+    """Whether a last row named like Total holds the columns' sums, in half its numbers or more."""
+    position, label = next((at, cell) for at, cell in enumerate(row) if cell)
+    labels = columns[position]
+    if not isinstance(labels, Numbers) and (labels == label).any():
+        return False  # it is a category of its column
+    pairs = [_compare(cell, column) for cell, column in zip(row, columns) if is_value(cell)]
+    sums, large = np.array([pair for pair in pairs if pair], dtype=bool).reshape(-1, 2).T
+    if sums.any() and sums.mean() >= 0.5:
+        notes.append(f"Line {line} was left out: it holds the sums of the rows above. {KEEP}")
+        return True
+    if large.any():
+        notes.append(
+            f"Line {line} starts with {label!r}, but was read as data, since it does not hold the "
+            "sums of the rows above. If it is no data, remove it."
+        )
     return False
+
+
+def _compare(cell: str, column: Cells) -> tuple[bool, bool] | None:
+    """Whether a cell is the column's sum, and above its max; None if that would tell nothing."""
+    results = []
+    for mark in ".,":
+        if isinstance(column, Numbers):
+            values = column.values
+        else:
+            found = numbers_of([w for w in map(tidy, column) if not is_missing(w)], mark)
+            values = np.array(found[0] if found else [], dtype=float)
+        if np.nan_to_num(values).any() and (total := numbers_of([cell], mark)):
+            value, exact = float(total[0][0]), np.nansum(values, dtype=float)
+            is_sum = abs(value - exact) <= ROUNDING * abs(exact) + 1e-9 * np.nanmax(abs(values))
+            results.append((is_sum, value > np.nanmax(values)))
+    return max(results, default=None)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import inspect
+import os
 import re
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,15 +15,17 @@ import numpy as np
 import pandas as pd
 
 from labkit.data import table_files
-from labkit.data.cells import TEXT, Reader, text_column
+from labkit.data.cells import TEXT, Cells, Reader, text_column
 from labkit.data.table_layout import column_names, find_table
+
+Table = table_files.File | pd.DataFrame | pd.Series | Mapping[str, Any] | list[Mapping[str, Any]]
 
 PLAIN_LABEL = re.compile(r"-?(0|[1-9]\d{0,17})([.,](0|\d*[1-9]))?|true|false", re.IGNORECASE)
 
 
 @dataclass
 class Source:
-    columns: dict[str, np.ndarray | pd.Series]  # text still to be typed, or typed already
+    columns: dict[str, Cells | pd.Series]  # still to be typed, or typed already
     index: pd.Index
     lines: np.ndarray | None = None  # of a file
     notes: list[str] = field(default_factory=list)
@@ -50,7 +55,7 @@ class Source:
     def holds_codes(self, name: str) -> bool:
         """Whether typing would change how a column's labels are written, as from 007 to 7."""
         cells = self.columns[name]
-        if not isinstance(cells, np.ndarray) or self.lines is None:
+        if isinstance(cells, pd.Series) or self.lines is None:
             return isinstance(cells, np.ndarray)  # a DataFrame's strings were meant as strings
         words = text_column(cells).dropna().unique()
         return not all(PLAIN_LABEL.fullmatch(word) for word in words)
@@ -64,7 +69,7 @@ class Source:
     ) -> pd.DataFrame:
         """The table, with rows numbered from 0."""
         reader = Reader(self.place, decimal, day_first, self.semicolons, self.units)
-        text = {name: c for name, c in self.columns.items() if isinstance(c, np.ndarray)}
+        text = {name: c for name, c in self.columns.items() if not isinstance(c, pd.Series)}
         typed = reader.read({name: c for name, c in text.items() if name not in keep_text})
         typed |= {name: text_column(c) for name, c in text.items() if name in keep_text}
         return pd.DataFrame(
@@ -72,14 +77,14 @@ class Source:
         )
 
 
-def listed(names: Iterable[object], most: int = 20) -> str:
+def listed(names: Iterable[object], limit: int = 20) -> str:
     names = list(names)
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + rest
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(map(repr, names[:limit])) + rest
 
 
-def open_source(source: Any) -> Source:
-    """A path, an open file, a DataFrame, or what makes one: columns by name, or one row."""
+def open_source(source: Table) -> Source:
+    """Open a path, an open file, a DataFrame, or what makes one: columns by name, or rows."""
     if isinstance(source, pd.Series):
         source = source.to_frame().T
     elif isinstance(source, Mapping):
@@ -91,7 +96,7 @@ def open_source(source: Any) -> Source:
 
 
 def open_file(
-    path: Any,
+    path: table_files.File,
     *,
     separator: str | None = None,
     encoding: str | None = None,
@@ -99,20 +104,30 @@ def open_file(
     header_line: int | None = None,
 ) -> Source:
     content = table_files.read_bytes(path)
-    notes = []
-    rows: Iterable[table_files.Row]
+    notes: list[str] = []
+    doubts: list[str] = []
+    rows: table_files.Text | list[table_files.Row]
     if content.startswith(b"PK\x03\x04"):
         rows, sheet = table_files.sheet_rows(content, sheet)
         notes.append(f"Read from the sheet {sheet!r}.")
     elif sheet is not None:
         raise ValueError(f"sheet={sheet!r} was given, but the file is text and has no sheets.")
     else:
-        chosen = encoding or table_files.find_encoding(content)
-        if chosen == "cp1252" and not encoding:
-            notes.append("The file is not UTF-8, and was read as Windows-1252.")
-        rows, separator = table_files.text_rows(content, chosen, separator)
-    columns, lines = find_table(rows, header_line, notes)
-    return Source(dict(columns), pd.RangeIndex(len(lines)), lines, notes, separator == ";")
+        rows = table_files.open_text(content, encoding, separator, doubts)
+        separator = rows.separator
+    columns, lines = find_table(rows, header_line, doubts)
+    name = f"{os.path.basename(path)}: " if isinstance(path, str | os.PathLike) else ""
+    for doubt in doubts:
+        warn(name + doubt)
+    return Source(dict(columns), pd.RangeIndex(len(lines)), lines, notes + doubts, separator == ";")
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, since Python shows a warning only once for each line."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("labkit."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def _open_frame(frame: pd.DataFrame) -> Source:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 def read_table(
-    path: str | os.PathLike[str] | IO[Any] | pd.DataFrame,
+    path: str | os.PathLike[str] | IO[str] | IO[bytes] | pd.DataFrame,
     *,
     separator: str | None = None,
     decimal: str | None = None,
@@ -22,15 +22,16 @@ def read_table(
     """Read a CSV, TSV or xlsx file as a DataFrame, or tidy a DataFrame's text in the same way.
 
     The separator, decimal mark, encoding and sheet are found from the content. Titles, empty rows,
-    a row of units, a last row of totals and footnotes are left out. `NA`, `?`, `-`, `#N/A` and
-    their like are missing values. A column becomes numbers or dates if all its cells are, also
-    with thousands marks or one unit (`$1,200`, `45%`, `3 kg`); otherwise it stays text.
+    a row of units, a last row of totals that holds the sums, and footnotes are left out, with a
+    warning that names the line. `NA`, `?`, `-`, `#N/A` and their like are missing values. A column
+    becomes numbers or dates if all its cells are, also with thousands marks or one unit (`$1,200`,
+    `45%`, `3 kg`); otherwise it stays text.
 
     Where a file can be read in two ways, the error names the option that settles it:
 
     - `separator`: one character, or `" "` for any run of spaces.
     - `decimal`: `"."` or `","`, for numbers like `1,234`.
-    - `encoding`: needed for any but UTF-8, UTF-16, UTF-32 and Windows-1252.
+    - `encoding`: for a file that is not Unicode. Without it, Windows-1252 is tried, with a warning.
     - `sheet`: its name, if several hold tables.
     - `header_line`: the line of the column names, counted from 1, or 0 if there are none.
     - `day_first`: for dates like `01/02/2024`.
@@ -38,7 +39,7 @@ def read_table(
     The limits are 1 GB unpacked, 20 million rows, 50,000 columns and 200 million cells.
 
     >>> from pathlib import Path
-    >>> _ = Path("pets.csv").write_text("Our pets\\n\\nname;kg\\nRex ;12,5\\nTom;?\\n")
+    >>> _ = Path("pets.csv").write_text("name;kg\\nRex ;12,5\\nTom;?\\n")
     >>> lk.read_table("pets.csv")
       name    kg
     0  Rex  12.5

@@ -181,7 +181,7 @@ class Parser(nn.Module):
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients for a while; each module's mode is then put back."""
+    """Turn off dropout and gradients for a while, then put each module's mode back."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -208,8 +208,8 @@ def _batches(sentences: list[Sentence], width: int) -> list[list[int]]:
     """Row numbers in batches of like length, whose searches end at about the same step."""
     batches: list[list[int]] = []
     for row in sorted(range(len(sentences)), key=lambda row: len(sentences[row])):
-        room = min(BATCH_WORDS // len(sentences[row]), BATCH_PATHS // width)
-        if not batches or len(batches[-1]) >= room:
+        capacity = min(BATCH_WORDS // len(sentences[row]), BATCH_PATHS // width)
+        if not batches or len(batches[-1]) >= capacity:
             batches.append([])
         batches[-1].append(row)
     return batches

@@ -1,11 +1,13 @@
-"""Tables: accuracy beside scikit-learn's MLP, and how time and memory grow with the rows.
+"""Tables: accuracy beside scikit-learn's MLP, reading beside pandas, and growth with the rows.
 
 The comparison needs the files in LABKIT_DATA. Each library gets the same rows of five splits and
 one hidden layer of 100. scikit-learn reads and encodes them for itself, with a scaled target.
 """
 
 import argparse
+import csv
 import os
+import statistics
 import tempfile
 import time
 import tracemalloc
@@ -83,24 +85,57 @@ def compare(folder):
         print(f"| {name} | {measure} | {ours:.3g} | {theirs:.3g} | {'yes' if met else 'NO'} |")
 
 
-def cost(path, rows):
-    """Processor seconds and peak megabytes of `from_table`, on 10 columns with gaps and text."""
+def mixed_table(rows):
+    """10 columns, with gaps and text."""
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(size=(rows, 7)).round(4)).add_prefix("x")
-    frame = frame.mask(random.random(frame.shape) < 0.02).assign(
+    return frame.mask(random.random(frame.shape) < 0.02).assign(
         id=range(rows),
         town=random.choice(["Lima", "Oslo", "Pune"], rows),
         answer=random.choice(["no", "yes"], rows),
     )
-    frame.to_csv(path, index=False, na_rep="NA")
+
+
+def reading(rows=10**6, turns=7):
+    """Processor time of `read_table` over that of `pandas.read_csv`, which is told the format."""
+    mixed = mixed_table(rows)
+    files = {
+        "10 columns with gaps and text": (mixed, {}),
+        "the same, with semicolons and decimal commas": (mixed, {"sep": ";", "decimal": ","}),
+        "the same, with text in quotes": (mixed, {"quoting": csv.QUOTE_NONNUMERIC}),
+        "7 columns of floats with all their digits": (mixed.iloc[:, :7] / 3, {}),
+        "with a column of distinct texts": (mixed.assign(id="n" + mixed["id"].astype(str)), {}),
+    }
+    print(f"| {rows:,} rows | pandas, s | labkit, s | ratio |\n" + "| --- " * 4 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "a.csv")
+        for name, (frame, options) in files.items():
+            frame.to_csv(path, index=False, na_rep="NA", **options)
+            options.pop("quoting", None)
+            times = [
+                (seconds(pd.read_csv, path, **options), seconds(lk.read_table, path))
+                for _ in range(turns)
+            ]
+            theirs, ours = np.median(times, axis=0)
+            ratio = statistics.median(ours / theirs for theirs, ours in times)
+            print(f"| {name} | {theirs:.2f} | {ours:.2f} | {ratio:.2f} |")
+
+
+def seconds(function, *arguments, **options):
     start = time.process_time()
-    lk.Data.from_table(path, "answer")
-    seconds = time.process_time() - start
+    function(*arguments, **options)
+    return time.process_time() - start
+
+
+def cost(path, rows):
+    """Processor seconds and peak megabytes of `from_table`."""
+    mixed_table(rows).to_csv(path, index=False, na_rep="NA")
+    duration = seconds(lk.Data.from_table, path, "answer")
     tracemalloc.start()  # in a run of its own, since tracing is slow
     lk.Data.from_table(path, "answer")
     peak = tracemalloc.get_traced_memory()[1] / 1e6
     tracemalloc.stop()
-    return seconds, peak
+    return duration, peak
 
 
 def growth():
@@ -113,16 +148,19 @@ def growth():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["accuracy", "growth"])
+    parser.add_argument("--only", choices=["accuracy", "reading", "growth"])
     only = parser.parse_args().only
     torch.set_num_threads(1)
-    if only != "growth":
+    if only in (None, "accuracy"):
         if folder := os.environ.get("LABKIT_DATA"):
             compare(Path(folder))
         else:
             print("The comparison with scikit-learn was skipped: LABKIT_DATA is not set.")
         print()
-    if only != "accuracy":
+    if only in (None, "reading"):
+        reading()
+        print()
+    if only in (None, "growth"):
         growth()
 
 

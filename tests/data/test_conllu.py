@@ -1,3 +1,5 @@
+import io
+import itertools
 import os
 from pathlib import Path
 
@@ -5,7 +7,9 @@ import conllu
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from udtools import Validator
 
+import labkit as lk
 from labkit.data.conllu import Sentence, read_conllu, write_conllu
 
 TEXT = """\
@@ -154,3 +158,86 @@ def test_a_real_file_reads_as_the_library_reads_it_and_is_written_back(name, tmp
     ]
     write_conllu(sentences, tmp_path / "again")
     assert (tmp_path / "again").read_bytes() == path.read_bytes()
+
+
+ENHANCED = """\
+# sent_id = 1
+# text = Don't go, you stay
+1-2	Don't	_	_	_	_	_	_	_	_
+1	Do	do	AUX	_	_	3	aux	3:aux	_
+2	n't	not	PART	_	_	3	advmod	3:advmod	_
+3	go	go	VERB	_	_	0	root	0:root	Cxn=Command|SpaceAfter=No
+4	,	,	PUNCT	_	_	6	punct	6:punct	_
+5	you	you	PRON	_	_	6	nsubj	5.1:nsubj|6:nsubj	CxnElt=3:Command.Agent
+5.1	go	go	VERB	_	_	_	_	3:conj	CopyOf=3
+6	stay	stay	VERB	_	_	3	conj	3:conj	Gloss=remain
+
+"""
+NEW_TREE = [3, 3, 6, 3, 6, 0], ["aux", "advmod", "advcl", "punct", "nsubj", "root"]
+PARSER = Path(__file__).parents[1] / "parsing" / "parser-v1.safetensors"
+
+
+def written_and_valid(sentences, tmp_path):
+    """The file's text, once it has passed levels 1 and 2 of the validator, which are the format."""
+    write_conllu(sentences, tmp_path / "out.conllu")
+    report = io.StringIO()
+    state = Validator(lang="ud", level=2, output=report).validate_files([tmp_path / "out.conllu"])
+    assert state.passed(), report.getvalue()
+    return (tmp_path / "out.conllu").read_text(encoding="utf-8")
+
+
+def test_a_new_tree_leaves_nothing_of_the_old_one(tmp_path):
+    (sentence,) = read(tmp_path, ENHANCED)
+    assert written_and_valid([sentence.with_tree(*NEW_TREE)], tmp_path).splitlines() == [
+        "# sent_id = 1",
+        "# text = Don't go, you stay",
+        "1-2	Don't	_	_	_	_	_	_	_	_",
+        "1	Do	do	AUX	_	_	3	aux	_	_",
+        "2	n't	not	PART	_	_	3	advmod	_	_",
+        "3	go	go	VERB	_	_	6	advcl	_	SpaceAfter=No",
+        "4	,	,	PUNCT	_	_	3	punct	_	_",
+        "5	you	you	PRON	_	_	6	nsubj	_	_",
+        "6	stay	stay	VERB	_	_	0	root	_	Gloss=remain",
+        "",
+    ]
+    assert written_and_valid([sentence], tmp_path) == ENHANCED
+
+
+def test_beside_an_enhanced_graph_a_new_tree_is_its_own_graph(tmp_path):
+    old, other = read(tmp_path, ENHANCED + ENHANCED.replace("id = 1", "id = 2"))
+    made = Sentence(["Go"], ["VERB"], [0], ["root"])
+    text = written_and_valid([old, other.with_tree(*NEW_TREE), made], tmp_path)
+    assert text.startswith(ENHANCED)
+    for token in itertools.chain(*conllu.parse(text)[1:]):
+        assert token["head"] is None or token["deps"] == [(token["deprel"], token["head"])]
+
+
+def test_no_half_of_a_mention_outlives_its_empty_node(tmp_path):
+    text = ENHANCED.replace("CopyOf=3", "Entity=(e1").replace("Gloss=remain", "Entity=e1)")
+    assert "Entity" not in written_and_valid(
+        [read(tmp_path, text)[0].with_tree(*NEW_TREE)], tmp_path
+    )
+
+
+def test_sentences_from_no_file_get_the_comments_that_the_format_requires(tmp_path):
+    made = [
+        Sentence(["Go", "!"], ["VERB", "PUNCT"], [0, 1], ["root", "punct"], comments=comments)
+        for comments in ([], ["sent_id = mine"], ["text = Go !"], ["a remark"])
+    ]
+    written_and_valid(made, tmp_path)
+    again = read_conllu(tmp_path / "out.conllu")
+    assert again == made
+    written_and_valid([again[0].with_tree([0, 1], ["root", "dep"]), made[0], again[0]], tmp_path)
+
+
+@pytest.mark.parametrize("name", [None, "en_ewt", "en_atis", "la_circse"])
+@pytest.mark.filterwarnings("ignore:Most of these tags")
+def test_parses_pass_the_official_validator(name, tmp_path):
+    path = Path(os.environ.get("LABKIT_DATA", ""), "ud", str(name), f"{name}-ud-dev.conllu")
+    if name and not path.is_file():
+        pytest.skip("needs the treebanks in LABKIT_DATA")
+    gold = read_conllu(path) if name else lk.datasets.treebank().dev
+    parses = lk.parsing.Parser.load(PARSER).parse_all(gold, width=1)
+    text = written_and_valid(parses, tmp_path)
+    assert read_conllu(tmp_path / "out.conllu") == parses
+    assert all(token["deps"] is None for token in itertools.chain(*conllu.parse(text)))

@@ -144,7 +144,8 @@ def test_spellings_are_merged_unless_the_column_is_listed():
 def test_the_display_says_what_was_done():
     frame = pets().assign(id=range(100), tag=[f"n{row}" for row in range(100)], town="Oslo")
     frame.loc[:2, "kind"] = None
-    data = from_table(frame.rename(columns={"size": "<img src=x>"}), "kind")
+    with pytest.warns(UserWarning, match="target 'kind' were left out: 3 of 100, .* in row 0"):
+        data = from_table(frame.rename(columns={"size": "<img src=x>"}), "kind")
     headline, *lines = repr(data).splitlines()
     said = {line.split()[0]: line for line in lines}
     assert "78 training rows, 19 validation rows, 3 dropped" in headline
@@ -209,7 +210,7 @@ def test_zeros_and_ones_under_a_binary_loss_are_answered_as_such():
     "labels, loss",
     [([0, 1], "crossentropy"), ([3, 5], "crossentropy"), ([-1, 1], "hinge")],
 )
-def test_a_quantity_under_a_loss_for_classes_names_the_mend(labels, loss):
+def test_a_quantity_under_a_loss_for_classes_names_the_fix(labels, loss):
     data = from_table(pd.DataFrame({"x": range(10), "grade": labels * 5}), "grade")
     with pytest.raises(ValueError, match=r"categorical=\['grade'\]"):
         trained(data, 2, loss)
@@ -286,8 +287,26 @@ def test_a_bad_table_is_refused_with_its_cause(frame, target, options, message):
 
 def test_a_stray_cell_in_a_file_is_found_by_its_line(tmp_path):
     (tmp_path / "a.csv").write_text("Title\n\nx,y\n1,a\n2,b\n\n3o,a\n4,b\n5,a\n")
-    with pytest.raises(ValueError, match="line 7 has '3o'"):
-        from_table(tmp_path / "a.csv", "y")
+    with pytest.warns(UserWarning, match="a.csv: The text above line 3"):
+        with pytest.raises(ValueError, match="line 7 has '3o'"):
+            from_table(tmp_path / "a.csv", "y")
+
+
+def test_rows_without_a_target_are_not_dropped_in_silence_from_other_tables():
+    other = changed(4, "price", None)
+    with pytest.warns(UserWarning, match="1 of 100, the first in row 4"):
+        lab = trained(from_table(pets(), "price", validation=other), 1, "mse", epochs=0)
+    with pytest.warns(UserWarning, match="1 of 100, the first in row 4"):
+        lab.evaluate(other)
+    lab.evaluate(lk.read_table(other).dropna(subset=["price"]))
+    assert len(lab.predict(other)) == 100
+
+
+def test_labels_in_a_long_file_stay_as_they_are_written(tmp_path):
+    labels = ["7", "8"] * 250 + ["007"] + ["7", "8"] * 250
+    pd.DataFrame({"x": range(1001), "y": labels}).to_csv(tmp_path / "a.csv", index=False)
+    data = from_table(tmp_path / "a.csv", "y", categorical=["y"], validation=None)
+    assert [data.classes[label] for label in data.y] == labels
 
 
 def test_the_encoded_size_has_a_limit(monkeypatch):

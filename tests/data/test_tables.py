@@ -5,7 +5,9 @@ import datetime
 import gzip
 import io
 import os
+import re
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from labkit.data import table_files
+from labkit.data import table_bulk, table_files
 from labkit.data.tables import read_table
 
 CLEAN = "name,kg,legs\nZoë,1234.5,4\nRex,,2\nTom,-0.25,4\n"
@@ -113,9 +115,134 @@ SAME = {
 }
 
 
+WARNINGS = {
+    "windows": "not Unicode, and was read as Windows-1252.*Zoë",
+    "empty rows": "no values were left out: line 5",
+    "title": "above line 3 was left out.*header_line=3",
+    "padded title": "above line 3",
+    "details": "above line 3",
+    "comments": "above line 2.*from line 6 on",
+    "group names": "above line 2",
+    "units row": "Line 2 was left out: it holds units",
+    "rule": "Line 2 was left out",
+    "totals": "Line 5 was left out: it holds the sums",
+    "footnote": "from line 6 on",
+    "repeated header": "column names were left out: line 4",
+    "workbook with margins": "above line 3",
+}
+
+
+def read_with_warnings(content, **options):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        table = read(content, **options)
+    assert all(warning.filename == __file__ for warning in caught)
+    return table, " ".join(str(warning.message) for warning in caught)
+
+
 @pytest.mark.parametrize("name", SAME)
-def test_an_untidy_file_reads_as_the_clean_one(name):
-    assert read(SAME[name]) == EXPECTED
+def test_an_untidy_file_reads_as_the_clean_one_and_says_what_it_left_out(name):
+    table, said = read_with_warnings(SAME[name])
+    assert table == EXPECTED
+    assert re.search(WARNINGS.get(name, "^$"), said)
+
+
+def test_the_options_that_warnings_name_silence_them():
+    assert read(SAME["title"], header_line=3) == EXPECTED
+    assert read(SAME["windows"], encoding="cp1252") == EXPECTED
+
+
+def test_a_file_in_two_encodings_is_not_read_in_silence():
+    with pytest.warns(UserWarning, match="not Unicode.*ZoÃ«"):
+        read("a,b\nZoë,1\n".encode() + b"Jos\xe9,2\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("word", ["US$ €", "😀✅", "東京", "ação“œ”", "ÉéÉ§¶"])
+def test_unicode_is_found_however_odd_its_words_are(word, encoding):
+    assert read(f"a\n{word}\n{word}\n".encode(encoding)) == {"a": [word, word]}
+
+
+@pytest.mark.parametrize(
+    "content, rows, message",
+    [
+        ("word,n\nthe,10\nof,7\ntotal,3\n", 3, "^$"),
+        ("word,n\nthe,0\nof,0\nsum,0\n", 3, "^$"),
+        ("word,n\nthe,10\nof,7\ntotal,\n", 3, "^$"),
+        ("word,kind\nthe,article\ntotal,noun\n", 2, "^$"),
+        ("word,a,b,c\nthe,1,5,9\nof,2,5,9\ntotal,3,1,1\n", 3, "Line 4 starts"),
+        ("word,n\nthe,10\nof,7\nTotal,18\n", 3, "Line 4 starts with 'Total', but was read as data"),
+        ("word,n\nthe,10\nof,7\nTotal,17\n", 2, "Line 4 was left out"),
+        ("id;eur\n1;1.000,5\n2;?\n3;0,25\nSumme:;1.000,75 €\n", 3, "Line 5 was left out"),
+        ("a,n,mean\nx,1,2.5\ny,2,3.5\nTotal,3,3\n", 2, "Line 4 was left out"),
+        ("a,share\nx,33.33\ny,33.33\nz,33.33\nTotal,100\n", 3, "Line 5 was left out"),
+        ("0,1,2\n5,6,7\n0,1,2\n8,9,9\n", 3, "^$"),
+        ("yes,no\nno,no\nyes,no\n", 1, "column names were left out: line 3"),
+        ("a,b\n1,2\n,\n3,4\n,\n", 2, r"no values were left out: line 3\."),
+        ("a\n1\n\n3\n", 2, "no values were left out: line 3"),
+        (workbook(s=[["a", "b"], [1, 2], [], [3, 4]]), 2, "no values were left out: line 3"),
+        ("a,b\n-,-\n1,2\n3,4\n", 2, "Line 2 was left out"),
+        ("word,n\nthe,10\nnote,\n", 1, "from line 3 on"),
+    ],
+    ids=range(17),
+)
+def test_no_row_is_dropped_in_silence(content, rows, message):
+    table, said = read_with_warnings(content)
+    assert len(next(iter(table.values()))) == rows and re.search(message, said)
+
+
+LONG = [[str(n), f"{n / 7!r}", "" if n % 9 == 0 else "3", f"w{n % 3}"] for n in range(1000)]
+
+
+def long_file(*changes, separator=","):
+    """A table of 1,000 rows, with the lines in `changes` put in after row 500."""
+    rows = [",".join(row) for row in [["id", "x", "gaps", "word"], *LONG]]
+    return "\n".join([*rows[:501], *changes, *rows[501:]]).replace(",", separator) + "\n"
+
+
+def outcome(content, **options):
+    try:
+        return read_with_warnings(content, **options)
+    except ValueError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("separator, decimal", [(",", "."), ("\t", "."), (";", ",")])
+def test_a_long_file_is_read_exactly_and_mostly_by_pandas(monkeypatch, separator, decimal):
+    split, split_rows = [], table_bulk.split_rows
+    monkeypatch.setattr(
+        table_bulk, "split_rows", lambda *part: (split.append(r) or r for r in split_rows(*part))
+    )
+    body = long_file(separator=separator).replace(".", decimal).replace("w1", '"w1"')
+    table, said = read_with_warnings(f"Title\n\n{body}" + separator.join(["Total", "", "2664", ""]))
+    assert table == {
+        "id": list(range(1000)),
+        "x": [n / 7 for n in range(1000)],
+        "gaps": [None if n % 9 == 0 else 3 for n in range(1000)],
+        "word": [f"w{n % 3}" for n in range(1000)],
+    }
+    assert "Line 1004 was left out" in said and 0 < len(split) < 500
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("", " ,,,", '"","","",""', "id,x,gaps,word", "1,2", "1,2,3,w,", "1,2,3,w,5", "#,1,2,w"),
+        *('1,2,3,"a\n\nb,c"', '1,2,3,5"', '1,2,3,"open', '1,2,3, "a,b"', '1,2,3,"a""b" c'),
+        *("1,?,None,NA", "1, NA ,-,007", "1_2,1e3,inf,true", '1,"1,5",3,w', "1,2,1.000,w\0"),
+        *("9007199254740993,1,9007199254740993,w", "99999999999999999999,1,2,w", "1,2 kg,３,w"),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"decimal": ","}, {"header_line": 0}], ids=str)
+def test_pandas_changes_nothing_about_an_odd_line_in_a_long_file(monkeypatch, line, options):
+    content = long_file(line)
+    fast = outcome(content, **options)
+    monkeypatch.setattr(table_bulk.Bulk, "__init__", lambda *_: int("no bulk"))
+    assert fast == outcome(content, **options)
+
+
+def test_a_line_is_counted_rightly_far_into_a_long_file():
+    with pytest.raises(ValueError, match="Too few cells in line 505"):
+        read(long_file('1,2,3,"two\nlines"', "", "1,2"))
 
 
 def test_a_frame_is_tidied_and_left_unchanged():
@@ -194,7 +321,7 @@ def test_a_workbooks_numbers_are_never_in_doubt():
     ],
 )
 def test_column_names(content, names):
-    assert list(read(content)) == names
+    assert list(read_with_warnings(content)[0]) == names
 
 
 CYRILLIC = "город,n\nМосква,1\n".encode("cp1251")
@@ -236,7 +363,7 @@ BAD = {
     "empty": " \n",
     "day first, but also": "a\n31/01/2024\n01/31/2024\n",
     "'2024-02-30' in line 3, which is no real date": "a\n2024-02-01\n2024-02-30\n",
-    "not UTF-8": "a,b\nZoë,1\n".encode() + b"Jos\xe9,2\n",
+    "Line 3 is not UTF-8": "a,b\nZoë,1\n".encode() + b"Jos\x81,2\n",
     "old .xls": b"\xd0\xcf\x11\xe0" + bytes(100),
     "neither text nor": bytes(range(256)),
     "JSON": '[{"a": 1, "b": 2}]',
