@@ -37,24 +37,28 @@ class Bulk:
             raise ValueError("pandas would split this text in another way.")
         separator, codes = ord(text.separator), np.frombuffer(text.content, np.uint8)
         start = sum(map(len, itertools.islice(io.BytesIO(text.content), first_line - 1)))
-        is_mark = codes[start:] == separator
-        is_mark |= codes[start:] == NEWLINE
-        is_mark |= codes[start:] == QUOTE
-        marks = np.flatnonzero(is_mark)
-        kinds = codes[start:][marks]
-        quotes = marks[kinds == QUOTE] + start
-        before, after = codes[quotes[::2] - 1], codes[quotes[1::2] + 1]
-        before = np.where(before == SPACE, codes[quotes[::2] - 2], before)
-        if len(quotes) % 2 or not np.isin([before, after], [separator, NEWLINE, QUOTE]).all():
-            raise ValueError("A quotation mark stands inside a cell.")
-
-        quoted = np.logical_xor.accumulate(kinds == QUOTE) | (kinds == QUOTE)
-        newlines = np.flatnonzero(kinds == NEWLINE)
-        ends = np.flatnonzero(~quoted[newlines])  # the line breaks that end a row
+        body = codes[start:]
+        newlines, is_separator = np.flatnonzero(body == NEWLINE), body == separator
+        ends = np.arange(len(newlines))  # the line breaks that end a row
+        if text.content.find(b'"', start) >= 0:
+            quotes = np.flatnonzero(is_quote := body == QUOTE) + start
+            before, after = codes[quotes[::2] - 1], codes[quotes[1::2] + 1]
+            before = np.where(before == SPACE, codes[quotes[::2] - 2], before)
+            if len(quotes) % 2 or not np.isin([before, after], [separator, NEWLINE, QUOTE]).all():
+                raise ValueError("A quotation mark stands inside a cell.")
+            ends = ends[np.searchsorted(quotes, newlines + start) % 2 == 0]
+            if np.logical_or.reduceat(is_separator, quotes - start)[::2].any():
+                is_separator &= ~np.logical_xor.accumulate(is_quote)
         self.lines = first_line + np.append(0, ends[:-1] + 1)  # [rows]
-        self.starts = start + np.append(0, marks[newlines[ends]] + 1)  # [rows + 1]
-        self.regular = np.diff(np.flatnonzero(kinds[~quoted] == NEWLINE), prepend=-1) == self.width
-
+        self.starts = start + np.append(0, newlines[ends] + 1)  # [rows + 1]
+        for dtype in (np.uint8, np.uint32):  # the first is far quicker, but may overflow
+            counts = np.add.reduceat(
+                is_separator.view(np.uint8), self.starts[:-1] - start, 0, dtype
+            )
+            if counts.sum() == np.count_nonzero(is_separator):
+                break
+        self.full = counts.astype(int) == self.width - 1
+        self.regular = self.full.copy()
         self.regular[self._blank_or_like(header, codes)] = False
 
     def _blank_or_like(self, header: Row, codes: np.ndarray) -> np.ndarray:
@@ -83,21 +87,28 @@ class Bulk:
     def read(self, sample: list[np.ndarray], lines: np.ndarray) -> tuple[list[Cells], np.ndarray]:
         """Columns and lines of all regular rows, and of the others that `sample` holds."""
         chosen = self.regular | np.isin(self.lines, lines)
-        view = memoryview(self.text.content)
-        separator = self.text.separator.encode()
-        header = b"x" + separator * (self.width - 1) + b"\n"  # tells pandas the number of cells
-        parts = [view[self.starts[first] : self.starts[end]] for first, end in _runs(chosen)]
-        content = b"".join([header, *parts])
+        if not chosen.any():
+            return list(sample), lines
+        spans, separator = self.starts[_runs(chosen)], self.text.separator.encode()
+        content, start = self.text.content, spans[0, 0]
+        # pandas takes the number of cells from its first row, which is dropped if it is made up.
+        made_up = len(spans) > 1 or not self.full[chosen.argmax()]
+        if made_up:
+            parts = (memoryview(content)[first:end] for first, end in spans)
+            content, start = b"".join([b"x", separator * (self.width - 1), b"\n", *parts]), 0
         spaces = b" " in content and (separator + b" " in content or b"\n " in content)
         numeric = {m: {i for i, c in enumerate(sample) if _is_numeric(c, m)} for m in ".,"}
         mark = max(".,", key=lambda mark: len(numeric[mark]))
 
         def parse(numbers: set[int]) -> list[np.ndarray]:
+            file = io.BytesIO(content)
+            file.seek(start)
             with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
                 frame = pd.read_csv(
-                    io.BytesIO(content),
+                    file,
                     sep=self.text.separator,
-                    header=0,
+                    header=0 if made_up else None,
+                    nrows=int(chosen.sum()),
                     names=[str(i) for i in range(self.width)],
                     usecols=range(self.width),
                     index_col=False,

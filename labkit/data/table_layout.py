@@ -297,11 +297,11 @@ def _are_totals(row: list[str], columns: Sequence[Cells], line: int, notes: list
     if not isinstance(labels, Numbers) and (labels == label).any():
         return False  # it is a category of its column
     pairs = [_compare(cell, column) for cell, column in zip(row, columns) if is_value(cell)]
-    sums, large = np.array([pair for pair in pairs if pair], dtype=bool).reshape(-1, 2).T
+    sums, odd = np.array([pair for pair in pairs if pair], dtype=bool).reshape(-1, 2).T
     if sums.any() and sums.mean() >= 0.5:
         notes.append(f"Line {line} was left out: it holds the sums of the rows above. {KEEP}")
         return True
-    if large.any():
+    if odd.any() or _count(row) == 1 < len(row):
         notes.append(
             f"Line {line} starts with {label!r}, but was read as data, since it does not hold the "
             "sums of the rows above. If it is no data, remove it."
@@ -310,7 +310,7 @@ def _are_totals(row: list[str], columns: Sequence[Cells], line: int, notes: list
 
 
 def _compare(cell: str, column: Cells) -> tuple[bool, bool] | None:
-    """Whether a cell is the column's sum, and above its max; None if that would tell nothing."""
+    """Whether a cell is the column's sum, and whether it is above the max or in a text column."""
     results = []
     for mark in ".,":
         if isinstance(column, Numbers):
@@ -322,4 +322,5 @@ def _compare(cell: str, column: Cells) -> tuple[bool, bool] | None:
             value, exact = float(total[0][0]), np.nansum(values, dtype=float)
             is_sum = abs(value - exact) <= ROUNDING * abs(exact) + 1e-9 * np.nanmax(abs(values))
             results.append((is_sum, value > np.nanmax(values)))
-    return max(results, default=None)
+    words = not isinstance(column, Numbers) and _is_word(tidy(column[0]))
+    return max(results, default=(False, True) if words else None)

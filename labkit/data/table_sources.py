@@ -9,7 +9,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -25,7 +25,7 @@ PLAIN_LABEL = re.compile(r"-?(0|[1-9]\d{0,17})([.,](0|\d*[1-9]))?|true|false", r
 
 @dataclass
 class Source:
-    columns: dict[str, Cells | pd.Series]  # still to be typed, or typed already
+    columns: Mapping[str, Cells | pd.Series]  # still to be typed, or typed already
     index: pd.Index
     lines: np.ndarray | None = None  # of a file
     notes: list[str] = field(default_factory=list)
@@ -92,7 +92,9 @@ def open_source(source: Table) -> Source:
         source = pd.DataFrame([source] if one_row else dict(source))
     elif isinstance(source, list) and source and isinstance(source[0], Mapping):
         source = pd.DataFrame(source)
-    return _open_frame(source) if isinstance(source, pd.DataFrame) else open_file(source)
+    if isinstance(source, pd.DataFrame):
+        return _open_frame(source)
+    return open_file(cast(table_files.File, source))
 
 
 def open_file(
@@ -119,7 +121,7 @@ def open_file(
     name = f"{os.path.basename(path)}: " if isinstance(path, str | os.PathLike) else ""
     for doubt in doubts:
         warn(name + doubt)
-    return Source(dict(columns), pd.RangeIndex(len(lines)), lines, notes + doubts, separator == ";")
+    return Source(columns, pd.RangeIndex(len(lines)), lines, notes + doubts, separator == ";")
 
 
 def warn(message: str) -> None:

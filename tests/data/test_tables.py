@@ -167,7 +167,8 @@ def test_unicode_is_found_however_odd_its_words_are(word, encoding):
     [
         ("word,n\nthe,10\nof,7\ntotal,3\n", 3, "^$"),
         ("word,n\nthe,0\nof,0\nsum,0\n", 3, "^$"),
-        ("word,n\nthe,10\nof,7\ntotal,\n", 3, "^$"),
+        ("word,n\nthe,10\nof,7\ntotal,\n", 3, "Line 4 starts with 'total'"),
+        ("word,kind\nthe,article\nof,other\nTotal,2\n", 3, "Line 4 starts with 'Total'"),
         ("word,kind\nthe,article\ntotal,noun\n", 2, "^$"),
         ("word,a,b,c\nthe,1,5,9\nof,2,5,9\ntotal,3,1,1\n", 3, "Line 4 starts"),
         ("word,n\nthe,10\nof,7\nTotal,18\n", 3, "Line 4 starts with 'Total', but was read as data"),
@@ -183,7 +184,7 @@ def test_unicode_is_found_however_odd_its_words_are(word, encoding):
         ("a,b\n-,-\n1,2\n3,4\n", 2, "Line 2 was left out"),
         ("word,n\nthe,10\nnote,\n", 1, "from line 3 on"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_no_row_is_dropped_in_silence(content, rows, message):
     table, said = read_with_warnings(content)
@@ -238,6 +239,11 @@ def test_pandas_changes_nothing_about_an_odd_line_in_a_long_file(monkeypatch, li
     fast = outcome(content, **options)
     monkeypatch.setattr(table_bulk.Bulk, "__init__", lambda *_: int("no bulk"))
     assert fast == outcome(content, **options)
+
+
+def test_a_line_with_256_cells_too_many_is_refused():
+    with pytest.raises(ValueError, match="Too many cells in line 502"):
+        read(long_file("1," * 259 + "1"))
 
 
 def test_a_line_is_counted_rightly_far_into_a_long_file():
