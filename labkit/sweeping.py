@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any
 
 from labkit.analysis.sweeps.grid import list_runs
 from labkit.analysis.sweeps.result import Sweep
@@ -17,8 +16,8 @@ __all__ = ["sweep"]
 
 
 def sweep(
-    build: Callable[..., Any],
-    grid: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    build: Callable[..., object],
+    grid: Mapping[str, object] | Sequence[Mapping[str, object]],
     *,
     epochs: int,
     samples: int | None = None,
@@ -38,7 +37,7 @@ def sweep(
     if `build` takes no `seed`, it becomes the lab's. With no such key, all the runs are built from
     the same random state. Every lab is built before the first one trains.
 
-    Runs are ranked `by` a figure of their last epoch: "val_loss", or "loss" if there is no
+    Runs are ranked `by` a metric of their last epoch: "val_loss", or "loss" if there is no
     validation. Both include L1 and L2 penalties, so compare those by a metric. `mode` is "min" or
     "max", for a metric with no direction. A run that diverges or raises is marked, and the
     others go on. An interrupt ends the sweep, and what is done is returned.

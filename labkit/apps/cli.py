@@ -38,11 +38,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     folder = Path(folders[0] if folders else DEFAULT_FOLDER).expanduser().absolute()
 
     try:
-        copied, kept = _copy_notebooks(_shipped_notebooks(), folder)
+        copied, edited = _copy_notebooks(_shipped_notebooks(), folder)
     except OSError as error:
         parser.exit(1, f"labkit: cannot copy the notebooks to {folder}: {error}\n")
     print(f"Copied {len(copied)} notebook{'' if len(copied) == 1 else 's'} to {folder}.")
-    for name in kept:
+    for name in edited:
         print(f"Kept your {name}. Rename or delete it to get the one that labkit ships.")
     if not options.copy_only:
         from jupyterlab.labapp import LabApp
@@ -66,16 +66,16 @@ def _separate(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _shipped_notebooks() -> Path:
-    """They are inside the package when it is installed, and beside it in a clone."""
+    """The folder of notebooks: inside the package when installed, and beside it in a clone."""
     package = Path(__file__).resolve().parents[1]
     inside = package / "notebooks"
     return inside if inside.is_dir() else package.with_name("notebooks")
 
 
 def _copy_notebooks(source: Path, folder: Path) -> tuple[list[Path], list[Path]]:
-    """Copy what is missing. Returns the names copied, and those kept that differ from ours."""
+    """Copy what is missing. Returns the names copied, and those left alone that differ from ours."""
     names = [path.relative_to(source) for path in sorted(source.rglob("*.ipynb"))]
-    copied, kept = [], []
+    copied, edited = [], []
     folder.mkdir(parents=True, exist_ok=True)
     for name in names:
         if ".ipynb_checkpoints" in name.parts:
@@ -83,7 +83,7 @@ def _copy_notebooks(source: Path, folder: Path) -> tuple[list[Path], list[Path]]
         target, content = folder / name, (source / name).read_bytes()
         if os.path.lexists(target):
             if not target.is_file() or target.read_bytes() != content:
-                kept.append(name)
+                edited.append(name)
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
         file = target.open("xb")
@@ -95,11 +95,11 @@ def _copy_notebooks(source: Path, folder: Path) -> tuple[list[Path], list[Path]]
             target.unlink()
             raise
         copied.append(name)
-    return copied, kept
+    return copied, edited
 
 
 def _with_defaults(options: list[str], folder: Path) -> list[str]:
-    """Jupyter's own defaults stay: it listens on loopback only, and asks for a token."""
+    """The options with labkit's defaults. Jupyter's own stay: loopback only, and a token."""
     given = {option.partition("=")[0] for option in options}
     defaults = []
     if not given & {"--notebook-dir", "--ServerApp.root_dir"}:

@@ -1,8 +1,10 @@
 """Each kind of mark as matplotlib artists."""
 
-from typing import Any
+from functools import partial
+from typing import Any, TypedDict
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PathCollection, PolyCollection
@@ -18,6 +20,13 @@ from labkit.charts.marks import Band, Bars, Image, Line, Links, Points, Rule, Te
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # a user's "$" is just a "$"
 POINTS_PER_PIXEL = 0.75
 LARGEST = 1e100  # matplotlib overflows when it lays out an axis near the ends of the floats
+
+
+class Style(TypedDict):
+    """What every artist takes from its mark."""
+
+    alpha: float
+    zorder: float
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -46,12 +55,12 @@ class Painter:
     def color(self, name: str) -> str:
         return COLORS[name][self.theme] if name in COLORS else name
 
-    def paint(self, axes: Axes, chart: Chart, inches: tuple[float, float]) -> dict[str, Any]:
+    def paint(self, axes: Axes, chart: Chart, inches: tuple[float, float]) -> dict[str, Artist]:
         """Draw every mark, and return the legend's entries by label."""
         self.axes, self.chart, self.inches = axes, chart, inches
-        entries: dict[str, Any] = {}
+        entries: dict[str, Artist] = {}
         for layer, mark in enumerate(chart.marks):
-            style = {"alpha": mark.opacity, "zorder": 2 + layer / len(chart.marks)}
+            style = Style(alpha=mark.opacity, zorder=2 + layer / len(chart.marks))
             entry = getattr(self, type(mark).__name__.lower())(mark, style)
             if entry is not None and mark.label:
                 entries[mark.label] = entry
@@ -61,14 +70,14 @@ class Painter:
     def _scale(self, name: str) -> LinearSegmentedColormap:
         return LinearSegmentedColormap.from_list(name, SCALES[name][self.theme])
 
-    def _shades(self, mark: Any) -> np.ndarray:
+    def _shades(self, mark: Points | Links | Image) -> np.ndarray:
         """The RGBA colour of each of a mark's `values`; clear for NaN."""
         values = mark.values
         if mark.scale == "classes":
             series = to_rgba_array([self.color(name) for name in SERIES])
             shades = series[np.nan_to_num(values, posinf=0, neginf=0).astype(int) % len(SERIES)]
         else:
-            low, high = mark.limits
+            low, high = mark.limits or (0, 1)
             shades = self._scale(mark.scale)((values.clip(low, high) - low) / (high - low))
         shades[np.isnan(values)] = 0
         return shades
@@ -85,18 +94,13 @@ class Painter:
         if not broken.any():
             return
         at, edge = at[broken], np.where(values[broken] == -np.inf, 0.02, 0.98)
-        style: dict[str, Any] = {
-            "color": self.color("red"),
-            "markersize": 5,
-            "clip_on": False,
-            "zorder": 4,
-        }
+        plot = partial(self.axes.plot, color=self.color("red"), ms=5, clip_on=False, zorder=4)
         if horizontal:
-            self.axes.plot(edge, at, "x", transform=self.axes.get_yaxis_transform(), **style)
+            plot(edge, at, "x", transform=self.axes.get_yaxis_transform())
         else:
-            self.axes.plot(at, edge, "x", transform=self.axes.get_xaxis_transform(), **style)
+            plot(at, edge, "x", transform=self.axes.get_xaxis_transform())
 
-    def line(self, mark: Line, style: dict[str, Any]) -> Any:
+    def line(self, mark: Line, style: Style) -> Artist:
         y = _drawable(mark.y)
         finite = np.pad(np.isfinite(y), 1)
         alone = finite[1:-1] & ~finite[:-2] & ~finite[2:]
@@ -115,11 +119,12 @@ class Painter:
             self._crosses(mark.x, mark.y)
         return line
 
-    def band(self, mark: Band, style: dict[str, Any]) -> Any:
-        style |= {"alpha": 0.18 * mark.opacity, "color": self.color(mark.color), "linewidth": 0}
-        return self.axes.fill_between(mark.x, _drawable(mark.low), _drawable(mark.high), **style)
+    def band(self, mark: Band, style: Style) -> Artist:
+        style["alpha"] *= 0.18
+        low, high, color = _drawable(mark.low), _drawable(mark.high), self.color(mark.color)
+        return self.axes.fill_between(mark.x, low, high, color=color, linewidth=0, **style)
 
-    def bars(self, mark: Bars, style: dict[str, Any]) -> Any:
+    def bars(self, mark: Bars, style: Style) -> Artist | None:
         if not len(mark.x):
             return None
         near, far = mark.x - mark.width / 2, mark.x + mark.width / 2
@@ -134,7 +139,7 @@ class Painter:
         self._crosses(mark.x, mark.heights, mark.horizontal)
         return Patch(color=colors[0], alpha=mark.opacity, linewidth=0)
 
-    def points(self, mark: Points, style: dict[str, Any]) -> Any:
+    def points(self, mark: Points, style: Style) -> Artist | None:
         if not len(mark.x):
             return None
         colors, paper = self._colors(mark, len(mark.x)), self.color("paper")
@@ -153,7 +158,7 @@ class Painter:
         face = paper if mark.hollow else color
         return Line2D([], [], linestyle="", marker="o", markersize=4.5, color=color, mfc=face)
 
-    def image(self, mark: Image, style: dict[str, Any]) -> None:
+    def image(self, mark: Image, style: Style) -> None:
         axes, values, (rows, columns) = self.axes, mark.values, mark.values.shape[:2]
         pixels = self._shades(mark) if values.ndim == 2 else np.nan_to_num(values).clip(0, 1)
         x, y = (
@@ -176,12 +181,9 @@ class Painter:
             axes.set_autoscale_on(True)
         if mark.outline:
             corner, size = (x[0], y[0]), (x[-1] - x[0], y[-1] - y[0])
-            edge: dict[str, Any] = {
-                "edgecolor": self.color(mark.color),
-                "linewidth": 0.8,
-                "clip_on": False,
-            }
-            axes.add_patch(Rectangle(corner, *size, fill=False, zorder=style["zorder"], **edge))
+            edge = Rectangle(corner, *size, fill=False, ec=self.color(mark.color), linewidth=0.8)
+            edge.set(clip_on=False, zorder=style["zorder"])
+            axes.add_patch(edge)
         if values.ndim == 3:
             return
         cell = min((self.inches[0] - 1) / columns, (self.inches[1] - 0.8) / rows)
@@ -207,51 +209,51 @@ class Painter:
         bar.ax.tick_params(length=0, labelsize=7.5, labelcolor=self.color("muted"))
         bar.set_label(mark.label, size=8, color=self.color("muted"), **PLAIN)
 
-    def links(self, mark: Links, style: dict[str, Any]) -> Any:
+    def links(self, mark: Links, style: Style) -> Artist | None:
         curves = mark._curves()
         if not len(curves):
             return None
         codes = [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4]
         paths = [Path(c[::3]) if mark.shape == "straight" else Path(c, codes) for c in curves]
         colors, widths = self._colors(mark, len(paths)), mark.width * POINTS_PER_PIXEL
-        style["linestyle"] = "--" if mark.dashed else "-"
+        dashes = "--" if mark.dashed else "-"
         if mark.arrows:
-            head: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 8}
+            arrow = partial(FancyArrowPatch, arrowstyle="-|>", mutation_scale=8, ls=dashes, **style)
             for path, color, width in zip(paths, colors, widths):
-                arrow = FancyArrowPatch(path=path, color=color, linewidth=width, **head, **style)
-                self.axes.add_artist(arrow)
+                self.axes.add_artist(arrow(path=path, color=color, linewidth=width))
         else:
-            lines = PathCollection(paths, fc="none", ec=colors, linewidths=widths, **style)
+            lines = PathCollection(
+                paths, fc="none", ec=colors, linewidths=widths, ls=dashes, **style
+            )
             self.axes.add_collection(lines, autolim=False)
         middles = np.array([1, 3, 3, 1]) / 8 @ curves
         self.axes.update_datalim(np.concatenate([curves[:, 0], middles, curves[:, 3]]))
-        return Line2D([], [], color=colors[0], linestyle=style["linestyle"])
+        return Line2D([], [], color=colors[0], linestyle=dashes)
 
-    def text(self, mark: Text, style: dict[str, Any]) -> None:
+    def text(self, mark: Text, style: Style) -> None:
         box = {"facecolor": self.color("paper"), "linewidth": 0, "pad": 1}
-        style |= {"ha": mark.align, "va": "center", "size": mark.size * POINTS_PER_PIXEL, **PLAIN}
-        style |= {"weight": "bold" if mark.bold else "normal", "bbox": box if mark.boxed else None}
+        font = {"weight": "bold" if mark.bold else "normal", "size": mark.size * POINTS_PER_PIXEL}
+        options = {"ha": mark.align, "va": "center", "bbox": box if mark.boxed else None}
         for x, y, text, color in zip(mark.x, mark.y, mark.texts, self._colors(mark, len(mark.x))):
             if np.isfinite([x, y]).all():
-                self.axes.text(x, y, text, color=color, **style)
+                self.axes.text(x, y, text, color=color, **(PLAIN | font | options | style))
                 self.axes.update_datalim([(x, y)])
 
-    def rule(self, mark: Rule, style: dict[str, Any]) -> None:
-        style |= {"color": self.color(mark.color), "linewidth": 0.8}
-        style["linestyle"] = (0, (4, 3)) if mark.dashed else "-"
+    def rule(self, mark: Rule, style: Style) -> None:
+        color, dashes = self.color(mark.color), (0, (4, 3)) if mark.dashed else "-"
         if mark.x is not None and np.isfinite(mark.x):
-            self.axes.axvline(mark.x, **style)
+            self.axes.axvline(mark.x, color=color, linewidth=0.8, linestyle=dashes, **style)
         elif mark.y is not None and np.isfinite(mark.y):
-            self.axes.axhline(mark.y, **style)
+            self.axes.axhline(mark.y, color=color, linewidth=0.8, linestyle=dashes, **style)
 
-    def zone(self, mark: Zone, style: dict[str, Any]) -> Any:
-        style |= {"alpha": 0.12 * mark.opacity, "color": self.color(mark.color), "linewidth": 0}
-        if mark.x is not None:
-            return self.axes.axvspan(*mark.x, **style)
-        return self.axes.axhspan(*mark.y or (0, 0), **style)
+    def zone(self, mark: Zone, style: Style) -> Artist:
+        style["alpha"] *= 0.12
+        span = self.axes.axhspan if mark.x is None else self.axes.axvspan
+        low, high = mark.x or mark.y or (0, 0)
+        return span(low, high, color=self.color(mark.color), linewidth=0, **style)
 
     def _label_rules(self) -> None:
-        """Upright rules are labelled on three levels, newest first, while there is room."""
+        """Label the rules: upright ones on three levels, newest first, while there is space."""
         rules = [mark for mark in self.chart.marks if isinstance(mark, Rule) and mark.label]
         left, right = self.axes.dataLim.intervalx
         stretch = np.log if self.chart.log_x and left > 0 else float

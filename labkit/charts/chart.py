@@ -11,7 +11,7 @@ from labkit.charts.colors import color_name
 from labkit.charts.marks import Band, Bars, Image, Line, Links, Mark, Points, Rule, Text, Zone
 from labkit.charts.thinning import thin_indices
 
-Ticks = Sequence[Any] | Mapping[Any, Any] | None
+Ticks = Sequence[object] | Mapping[float, object] | Mapping[int, object] | None
 
 MOST_POINTS = 4000
 MOST_CELLS = 256  # along one side of an image
@@ -81,7 +81,10 @@ class Chart:
         return f"Chart({', '.join([repr(self.title), *shown])})"
 
 
-def _range(ends: Any) -> tuple[float | None, ...]:
+Charts = Chart | Mark | Iterable[Chart | Mark]
+
+
+def _range(ends: tuple[float | None, float | None] | None) -> tuple[float | None, ...]:
     low, high = (None, None) if ends is None else ends
     return tuple(
         None if end is None or not math.isfinite(end) else float(end) for end in (low, high)
@@ -95,7 +98,7 @@ def _ticks(ticks: Ticks) -> dict[float, str] | None:
     return {float(position): str(label) for position, label in pairs}
 
 
-def as_charts(given: Any) -> list[Chart]:
+def as_charts(given: Charts) -> list[Chart]:
     """A chart, a bare mark or several of either, as a list of charts."""
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     charts = [Chart(item.label, item) if isinstance(item, Mark) else item for item in items]
@@ -111,10 +114,10 @@ def as_charts(given: Any) -> list[Chart]:
 def arrange(charts: Sequence[Chart]) -> list[list[Chart]]:
     """Split charts into rows, evenly: four make two rows of two, not three and one."""
 
-    def fill(room: float) -> list[list[Chart]]:
+    def fill(width: float) -> list[list[Chart]]:
         rows: list[list[Chart]] = []
         for chart in charts:
-            if rows and sum(other.width for other in rows[-1]) + chart.width <= room + 1e-9:
+            if rows and sum(other.width for other in rows[-1]) + chart.width <= width + 1e-9:
                 rows[-1].append(chart)
             else:
                 rows.append([chart])
@@ -171,13 +174,13 @@ def _bound(mark: Mark) -> None:
         mark.values = mark.values[::rows, ::columns]
         return
     if isinstance(mark, Line) and len(mark.x) > MOST_POINTS and not mark.gaps:
-        kept = thin_indices(mark.y, MOST_POINTS // 2)
+        shown = thin_indices(mark.y, MOST_POINTS // 2)
     elif isinstance(mark, Band | Points) and len(mark.x) > MOST_POINTS:
-        kept = np.linspace(0, len(mark.x) - 1, MOST_POINTS).astype(int)
+        shown = np.linspace(0, len(mark.x) - 1, MOST_POINTS).astype(int)
     else:
         return
     for name, value in list(vars(mark).items()):
         if isinstance(value, np.ndarray):
-            setattr(mark, name, value[kept])
+            setattr(mark, name, value[shown])
         elif isinstance(value, list):
-            setattr(mark, name, [value[index] for index in kept])
+            setattr(mark, name, [value[index] for index in shown])

@@ -44,6 +44,9 @@ SCALES = {
 }
 
 
+Color = str | int  # a name, "#rrggbb", or a series number
+
+
 def color_name(color: object) -> str:
     """A series number, a name or '#rrggbb', as a name or '#rrggbb'."""
     if isinstance(color, Integral):

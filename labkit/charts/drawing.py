@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import ticker
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -57,7 +58,7 @@ def draw(charts: Sequence[Chart], title: str = "", dark: bool = False) -> Pictur
     if title:
         text = textwrap.fill(title, int(width * 15))
         figure.suptitle(text, x=0.006, ha="left", size=9, color=painter.color("muted"), **PLAIN)
-    # One subfigure a row, so that long labels in one row take no room from another.
+    # One subfigure a row, so that long labels in one row take no space from another.
     strips = figure.subfigures(len(rows), 1, height_ratios=heights, squeeze=False)[:, 0]
     for strip, row, height in zip(strips, rows, heights):
         strip.set_facecolor(painter.color("paper"))
@@ -69,7 +70,7 @@ def draw(charts: Sequence[Chart], title: str = "", dark: bool = False) -> Pictur
 
 
 def _inches(chart: Chart, width: float) -> float:
-    """A chart's height, with room for what goes around the plot."""
+    """A chart's height, with space for what goes around the plot."""
     if not chart.marks:
         return 1.2
     letters = max((len(_shorten(label)) for label in (chart.x_ticks or {}).values()), default=0)
@@ -93,13 +94,13 @@ def _draw_chart(axes: Axes, chart: Chart, painter: Painter, inches: tuple[float,
         pad=7 + 10 * len(note.splitlines()) * bool(chart.marks),
         **PLAIN,
     )
-    style: dict[str, Any] = {"xycoords": "axes fraction", "size": 8, "color": muted, **PLAIN}
+    annotate = partial(axes.annotate, xycoords="axes fraction", size=8, color=muted, **PLAIN)
     if not chart.marks:
-        axes.annotate(note or "Nothing to show yet.", (0.5, 0.5), ha="center", va="center", **style)
+        annotate(note or "Nothing to show yet.", (0.5, 0.5), ha="center", va="center")
         axes.set_axis_off()
         return
     if note:
-        axes.annotate(note, (0, 1), (0, 4), textcoords="offset points", va="bottom", **style)
+        annotate(note, (0, 1), (0, 4), textcoords="offset points", va="bottom")
     entries = painter.paint(axes, chart, inches)
     _scale_axes(axes, chart)
     if chart.axes:
@@ -144,26 +145,26 @@ def _dress_axes(axes: Axes, chart: Chart, painter: Painter, inches: tuple[float,
     if not images:
         axes.grid(axis="x" if chart.y_ticks and not chart.x_ticks else "y", color=grid)
     across = min(inches) if chart.equal else inches[0]
-    for axis, ticks, room in ((axes.xaxis, chart.x_ticks, across), (axes.yaxis, chart.y_ticks, 0)):
+    for axis, ticks, space in ((axes.xaxis, chart.x_ticks, across), (axes.yaxis, chart.y_ticks, 0)):
         axis.set_minor_locator(ticker.NullLocator())
         low, high = sorted(axis.get_view_interval())
         if ticks is not None:
             shown = {at: _shorten(label) for at, label in ticks.items() if low <= at <= high}
             letters = max(map(len, shown.values()), default=0) + 1
-            slanted = bool(room) and letters > 4 and len(shown) * letters * 0.07 > room - 0.7
+            slanted = bool(space) and letters > 4 and len(shown) * letters * 0.07 > space - 0.7
             each = 0.2 if slanted else letters * 0.07
-            fitting = (room - 0.7) / each if room else (inches[1] - 0.8) / 0.125
-            kept = list(shown)[:: max(1, math.ceil(len(shown) / max(1, fitting)))]
+            fitting = (space - 0.7) / each if space else (inches[1] - 0.8) / 0.125
+            places = list(shown)[:: max(1, math.ceil(len(shown) / max(1, fitting)))]
             slant: dict[str, Any] = (
                 {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
             )
-            axis.set_ticks(kept, [shown[at] for at in kept], **slant, **PLAIN)
+            axis.set_ticks(places, [shown[at] for at in places], **slant, **PLAIN)
             continue
         if axis.get_scale() == "log" and high > 4 * low:
             steps = (1.0,) if high > 100 * low else (1.0, 2.0, 5.0)
             axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=7))
         else:
-            whole = any(image.matrix for image in images) or (chart.timeline and bool(room))
+            whole = any(image.matrix for image in images) or (chart.timeline and bool(space))
             axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole))
         digits = 2 + max(1, int(np.log10(max(abs(low), abs(high)) / (high - low)) + 1))
         axis.set_major_formatter(partial(_tick_label, digits))
@@ -179,7 +180,7 @@ def _shorten(label: str) -> str:
 
 
 def _add_legend(
-    axes: Axes, chart: Chart, entries: dict[str, Any], painter: Painter, inches: float
+    axes: Axes, chart: Chart, entries: dict[str, Artist], painter: Painter, inches: float
 ) -> None:
     labels = list(entries)
     if len(labels) > MOST_LEGEND_ENTRIES:

@@ -1,11 +1,15 @@
 """What a chart is made of. Every mark copies its tensors, arrays or lists into numpy arrays."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from labkit.charts.colors import SCALES, color_name
+
+Values = ArrayLike | Iterable[float]  # also a tensor, or a list of tensors
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -74,7 +78,9 @@ def _strings(items: Any) -> list[str]:
     return [str(item) for item in (items.tolist() if hasattr(items, "tolist") else items)]
 
 
-def _limits(values: np.ndarray, scale: str, limits: Any) -> tuple[float, float]:
+def _limits(
+    values: np.ndarray, scale: str, limits: tuple[float, float] | None
+) -> tuple[float, float]:
     """The values at the two ends of a colour scale."""
     if scale not in SCALES and scale != "classes":
         raise ValueError(f"{scale!r} is not a scale. Choose from {', '.join(SCALES)}, classes.")
@@ -115,7 +121,7 @@ class Line(Mark):
 
 @dataclass(eq=False, repr=False)
 class Band(Mark):
-    """The area between two curves, such as a mean plus and minus a spread.
+    """The area between two curves, such as a mean plus and minus a standard deviation.
 
     >>> lk.charts.Band([0, 1], 0, [2, 3]).low
     array([0., 0.])
@@ -226,7 +232,7 @@ class Image(Mark):
         self._settle()
 
 
-def _pair(ends: Any, kind: str, name: str) -> tuple[float, float]:
+def _pair(ends: Values, kind: str, name: str) -> tuple[float, float]:
     array = as_array(ends)
     if array.shape != (2,) or not np.isfinite(array).all():
         raise ValueError(f"{kind} needs two finite numbers for {name}, its ends, but got {ends!r}.")

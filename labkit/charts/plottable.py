@@ -1,14 +1,14 @@
 """The way from charts to a picture. matplotlib is loaded only when one is asked for."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from labkit.charts.chart import Chart, as_charts
+from labkit.charts.chart import Chart, Charts, as_charts
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def figure(charts: Any, *, title: str = "", dark: bool = False) -> "Figure":
+def figure(charts: Charts, *, title: str = "", dark: bool = False) -> "Figure":
     """Draw a chart, or several, as a matplotlib figure, with `title` as a line above them.
 
     pyplot never hears of the figure, so there is nothing to close. A notebook shows it as a

@@ -1,16 +1,25 @@
 """Marks and charts that are often wanted, built from the plain ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from labkit.charts.chart import Chart
-from labkit.charts.marks import Bars, Image, Line, Text, as_array
+from labkit.charts.colors import Color
+from labkit.charts.marks import Bars, Image, Line, Mark, Text, Values, as_array
 
 
-def histogram(values: Any, *, bins: int = 40, **style: Any) -> Bars:
+def spans_decades(*curves: ArrayLike) -> bool:
+    """Whether the finite values are positive, and far enough apart for a logarithmic axis."""
+    values = np.concatenate([np.empty(0), *map(np.ravel, curves)])
+    values = values[np.isfinite(values)]
+    return bool(values.size and values.min() > 0 and values.max() / 30 > values.min())
+
+
+def histogram(values: Values, *, bins: int = 40, **style: Any) -> Bars:
     """Bars that count the finite values of a tensor of any shape. `style` goes to `Bars`.
 
     >>> lk.charts.histogram(torch.tensor([0.0, 0.1, 1.0]), bins=2).heights
@@ -42,7 +51,7 @@ def contours(image: Image, *, levels: int | Sequence[float] = 12, **style: Any) 
     low, high = image.limits or (0, 1)
     heights = np.linspace(low, high, levels + 2)[1:-1] if isinstance(levels, int) else levels
     generator = contour_generator(x, y, np.ma.masked_invalid(image.values))
-    pieces: list[Any] = [np.empty((0, 2))]
+    pieces: list[ArrayLike] = [np.empty((0, 2))]
     for height in heights:
         for piece in generator.lines(height):
             pieces += [piece, np.full((1, 2), np.nan)]
@@ -53,10 +62,10 @@ def contours(image: Image, *, levels: int | Sequence[float] = 12, **style: Any) 
 
 def image_grid(
     title: str,
-    images: Any,
+    images: Values,
     *,
-    labels: Sequence[Any] | None = None,
-    label_colors: Any = None,
+    labels: Sequence[object] | None = None,
+    label_colors: Color | Iterable[Color] | None = None,
     columns: int | None = None,
     scale: str = "gray",
     shared: bool = True,
@@ -81,12 +90,12 @@ def image_grid(
     if labels is not None and len(labels) != count:
         raise ValueError(f"image_grid got {count} pictures but {len(labels)} labels.")
     pitch = tall + (0.12 if labels is None else 0.5)
-    room = 1.7 * options.get("width", 1) / options.get("height", 1)
-    rows = math.ceil(count / math.ceil(math.sqrt(count * pitch * room)))
+    aspect = 1.7 * options.get("width", 1) / options.get("height", 1)
+    rows = math.ceil(count / math.ceil(math.sqrt(count * pitch * aspect)))
     columns = min(count, columns or math.ceil(count / rows))
     left, top = np.arange(count) % columns * 1.12, np.arange(count) // columns * pitch
     limits = Image(images.reshape(count, -1), scale=scale).limits if shared else None
-    marks: list[Any] = []
+    marks: list[Mark] = []
     for index, image in enumerate(images):
         if image.ndim == 3:
             low, high = limits or Image(image).limits or (0, 1)

@@ -1,11 +1,10 @@
 """Long curves cut down to what a screen can show, without losing a spike or a NaN."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 
-from labkit.charts.marks import as_array
+from labkit.charts.marks import Values, as_array
 
 
 class Thinner:
@@ -33,9 +32,9 @@ class Thinner:
 
     def extremes(self, values: np.ndarray, revision: Hashable = None) -> tuple[np.ndarray, ...]:
         """Positions and values of the points to draw, the first and last among them."""
-        kept, _ = self._summary(values, revision)
+        picks, _ = self._summary(values, revision)
         ends = np.array([0, len(values) - 1] if len(values) else [], dtype=np.intp)
-        positions = np.unique(np.concatenate([kept.ravel(), ends]))
+        positions = np.unique(np.concatenate([picks.ravel(), ends]))
         return positions, values[positions]
 
     def means(self, values: np.ndarray, revision: Hashable = None) -> tuple[np.ndarray, ...]:
@@ -46,7 +45,7 @@ class Thinner:
 
     def _restart(self, size: int, revision: Hashable) -> None:
         self._size, self._revision = size, revision
-        self._kept = np.empty((0, 3), dtype=np.intp)  # (whole buckets, 3) positions
+        self._picks = np.empty((0, 3), dtype=np.intp)  # (whole buckets, 3) positions
         self._means = np.empty(0)
 
     def _summary(self, values: np.ndarray, revision: Hashable) -> tuple[np.ndarray, np.ndarray]:
@@ -58,14 +57,14 @@ class Thinner:
             self._restart(size, revision)
         whole = len(values) // size
         if whole > (seen := len(self._means)):
-            kept, means = _buckets(values, seen * size, whole * size, size)
-            self._kept = np.concatenate([self._kept, kept])
+            picks, means = _buckets(values, seen * size, whole * size, size)
+            self._picks = np.concatenate([self._picks, picks])
             self._means = np.concatenate([self._means, means])
-        kept, means = self._kept[:whole], self._means[:whole]
+        picks, means = self._picks[:whole], self._means[:whole]
         if rest := len(values) - whole * size:
-            last_kept, last_mean = _buckets(values, whole * size, len(values), rest)
-            return np.concatenate([kept, last_kept]), np.concatenate([means, last_mean])
-        return kept, means
+            last_picks, last_mean = _buckets(values, whole * size, len(values), rest)
+            return np.concatenate([picks, last_picks]), np.concatenate([means, last_mean])
+        return picks, means
 
 
 def _buckets(values: np.ndarray, start: int, stop: int, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -85,7 +84,7 @@ def thin_indices(values: np.ndarray, points: int) -> np.ndarray:
     return Thinner(points=points).extremes(values)[0]
 
 
-def thin(x: Any, y: Any, *, points: int = 1000) -> tuple[np.ndarray, np.ndarray]:
+def thin(x: Values, y: Values, *, points: int = 1000) -> tuple[np.ndarray, np.ndarray]:
     """At most `points` of a curve, with its ends, its spikes and a sign of every non-finite run.
 
     >>> x, y = lk.charts.thin(range(10_000), torch.arange(10_000) == 4321, points=50)
@@ -95,5 +94,5 @@ def thin(x: Any, y: Any, *, points: int = 1000) -> tuple[np.ndarray, np.ndarray]
     x, y = as_array(x), as_array(y)
     if x.ndim != 1 or x.shape != y.shape:
         raise ValueError(f"thin needs two rows of one length, but got {x.shape} and {y.shape}.")
-    kept = thin_indices(y, points)
-    return x[kept], y[kept]
+    picks = thin_indices(y, points)
+    return x[picks], y[picks]

@@ -39,7 +39,7 @@ def place(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
     return map_tree(lambda t: t.to(device, dtype if t.is_floating_point() else t.dtype), tree)
 
 
-def count_rows(*trees: Any) -> int:
+def count_rows(*trees: object) -> int:
     """The length of the first tensor that has one; 1 if there is none."""
     if type(trees[0]) is Tensor and trees[0].ndim:
         return trees[0].shape[0]
@@ -90,7 +90,7 @@ def as_tensors(value: Any, name: str) -> Any:
     return torch.from_numpy(array)
 
 
-def read_item(item: Any, convert: Callable[[Any], Mapping[str, Any]] | None) -> Batch:
+def read_item(item: object, convert: Callable[[Any], Mapping[str, Any]] | None) -> Batch:
     """The batch in one item of a loader."""
     if convert is not None:
         item = convert(item)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from labkit.data.data import Data
 
+if TYPE_CHECKING:
+    from sklearn.utils import Bunch
 
-def _from_scikit_learn(source: Any, target: str, **options: Any) -> Data:
+
+def _from_scikit_learn(
+    source: Bunch, target: str, batch_size: int, validation: float | None, split_seed: int
+) -> Data:
     labels = source.target_names[source.target] if "target_names" in source else source.target
-    return Data.from_table(source.data.assign(**{target: labels}), target, **options)
+    table = source.data.assign(**{target: labels})
+    return Data.from_table(
+        table, target, batch_size=batch_size, validation=validation, split_seed=split_seed
+    )
 
 
 def penguins(*, batch_size: int = 32, validation: float | None = 0.2, split_seed: int = 0) -> Data:
@@ -45,11 +53,7 @@ def wine(*, batch_size: int = 32, validation: float | None = 0.2, split_seed: in
     from sklearn.datasets import load_wine
 
     return _from_scikit_learn(
-        load_wine(as_frame=True),
-        "cultivar",
-        batch_size=batch_size,
-        validation=validation,
-        split_seed=split_seed,
+        load_wine(as_frame=True), "cultivar", batch_size, validation, split_seed
     )
 
 
@@ -68,11 +72,7 @@ def breast_cancer(
     from sklearn.datasets import load_breast_cancer
 
     return _from_scikit_learn(
-        load_breast_cancer(as_frame=True),
-        "diagnosis",
-        batch_size=batch_size,
-        validation=validation,
-        split_seed=split_seed,
+        load_breast_cancer(as_frame=True), "diagnosis", batch_size, validation, split_seed
     )
 
 
@@ -90,7 +90,7 @@ def diabetes(*, batch_size: int = 32, validation: float | None = 0.2, split_seed
     return _from_scikit_learn(
         load_diabetes(as_frame=True, scaled=False),
         "progression",
-        batch_size=batch_size,
-        validation=validation,
-        split_seed=split_seed,
+        batch_size,
+        validation,
+        split_seed,
     )

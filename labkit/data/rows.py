@@ -11,7 +11,7 @@ from torch import Tensor
 from labkit.data.trees import leaves, same_kind
 
 Rows = slice | list[int]
-Run = Callable[[list[int], int], Any]  # the results for these rows, under this random seed
+Run = Callable[[list[int], int], object]  # the results for these rows, under this random seed
 
 
 def cut(value: Any, rows: Rows, total: int, ragged: bool = False) -> Any:
@@ -21,7 +21,7 @@ def cut(value: Any, rows: Rows, total: int, ragged: bool = False) -> Any:
     only tensors of that length. The outermost tuple holds a model's arguments.
     """
 
-    def is_long(part: Any) -> bool:
+    def is_long(part: object) -> bool:
         return isinstance(part, Tensor) and part.shape[:1] == (total,)
 
     def visit(part: Any, inner: bool = True) -> Any:
@@ -39,7 +39,7 @@ def cut(value: Any, rows: Rows, total: int, ragged: bool = False) -> Any:
     return visit(value, inner=False)
 
 
-def cut_places(whole: Any, part: Any, name: str) -> list[str]:
+def cut_places(whole: object, part: Any, name: str) -> list[str]:
     """The names of the tensors and lists that `cut` made shorter."""
     if isinstance(whole, Tensor):
         return [f"{name} ({whole.ndim}-d)"] if whole.shape != part.shape else []

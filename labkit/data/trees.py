@@ -11,7 +11,7 @@ from torch import Tensor
 _PLAIN = frozenset({int, float, bool, str, type(None)})  # ruled out faster than by isinstance
 
 
-def map_tree(function: Callable[[Tensor], Any], tree: Any) -> Any:
+def map_tree(function: Callable[[Tensor], object], tree: Any) -> Any:
     """The same structure, with `function` applied to every tensor in it."""
     if isinstance(tree, Tensor):
         return function(tree)
@@ -22,7 +22,7 @@ def map_tree(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return tree
 
 
-def leaves(tree: Any) -> Iterator[Tensor]:
+def leaves(tree: object) -> Iterator[Tensor]:
     """Every tensor in the structure, in order."""
     if isinstance(tree, Tensor):
         yield tree
@@ -53,7 +53,7 @@ def join_trees(trees: Sequence[Any]) -> Any:
     return last
 
 
-def same_kind(sequence: Any, items: list[Any]) -> Any:
+def same_kind(sequence: Sequence[object], items: list[object]) -> Sequence[object]:
     """The items in a list, tuple or named tuple, as `sequence` is."""
     if hasattr(sequence, "_fields"):  # a named tuple
         return type(sequence)(*items)

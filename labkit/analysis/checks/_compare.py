@@ -53,7 +53,7 @@ def own_random_stream() -> Iterator[None]:
 
 
 def check(
-    answer: Any, exercise: Exercise, adapt: Callable[[Function], Function] | None = None
+    answer: object, exercise: Exercise, adapt: Callable[[Function], Function] | None = None
 ) -> None:
     """Print one line or raise AssertionError. `adapt` wraps every function that is tried."""
     name = getattr(answer, "__name__", "<lambda>").replace("<lambda>", "Your answer")
@@ -72,7 +72,7 @@ def check(
         expected = [_call(wrap(exercise.reference), case) for case in cases]
         results = [_attempt(wrap(answer), case) for case in cases]
 
-        def behaves_as(others: list[Any]) -> bool:
+        def behaves_as(others: list[object]) -> bool:
             return all(agree(a, b, exercise.tolerance) for a, b in zip(results, others))
 
         if behaves_as(expected):
@@ -107,13 +107,13 @@ def check(
     ) from (result if isinstance(result, Exception) else None)
 
 
-def _call(function: Function, case: tuple) -> Any:
+def _call(function: Function, case: tuple) -> object:
     """Each call gets its own arguments and the same random numbers."""
     with own_random_stream():
         return function(*copy.deepcopy(case))
 
 
-def _attempt(function: Function, case: tuple) -> Any:
+def _attempt(function: Function, case: tuple) -> object:
     try:
         return _call(function, case)
     except Exception as error:
@@ -121,7 +121,7 @@ def _attempt(function: Function, case: tuple) -> Any:
 
 
 def _check_gradient(name: str, answer: Function, exercise: Exercise, case: tuple) -> None:
-    def gradient(function: Function, first: torch.Tensor, *rest: Any) -> torch.Tensor:
+    def gradient(function: Function, first: torch.Tensor, *rest: object) -> torch.Tensor:
         value = function(first.requires_grad_().clone(), *rest)
         return torch.autograd.grad(value.sum(), first)[0]
 
@@ -135,7 +135,7 @@ def _check_gradient(name: str, answer: Function, exercise: Exercise, case: tuple
         )
 
 
-def _numbers(value: Any) -> torch.Tensor | None:
+def _numbers(value: object) -> torch.Tensor | None:
     """A number, a list of them, a tensor or an array, in float64; None for anything else."""
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", torch.float64)
@@ -147,7 +147,7 @@ def _numbers(value: Any) -> torch.Tensor | None:
     return None
 
 
-def _parts(result: Any, expected: Any) -> list[tuple[Any, Any]] | None:
+def _parts(result: object, expected: object) -> list[tuple[object, object]] | None:
     """The pairs to compare, if both are containers of one form."""
     result, expected = (
         each.tolist() if isinstance(each, np.ndarray) and _numbers(each) is None else each
@@ -162,7 +162,7 @@ def _parts(result: Any, expected: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def agree(result: Any, expected: Any, tolerance: float) -> bool:
+def agree(result: object, expected: object, tolerance: float) -> bool:
     """Equal in form, and in value within a relative tolerance. Nothing is broadcast."""
     if isinstance(result, Exception) or isinstance(expected, Exception):
         return isinstance(result, Exception) and isinstance(expected, Exception)
@@ -180,7 +180,7 @@ def agree(result: Any, expected: Any, tolerance: float) -> bool:
     return a.shape == b.shape and torch.allclose(a, b, tolerance, margin, equal_nan=True)
 
 
-def describe_difference(result: Any, expected: Any) -> str:
+def describe_difference(result: object, expected: object) -> str:
     """What can be said of a wrong result when no known mistake explains it."""
     if isinstance(result, Exception):
         return f"It raised {type(result).__name__}."
@@ -204,7 +204,7 @@ def describe_difference(result: Any, expected: Any) -> str:
     return "The values differ."
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """A value on one short line."""
     if isinstance(value, Exception):
         return f"{type(value).__name__}: {value}"

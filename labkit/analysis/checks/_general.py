@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Protocol
 
 from labkit.analysis.checks._compare import (
     Cases,
@@ -16,10 +16,17 @@ from labkit.analysis.checks._compare import (
 )
 
 
+class Evaluable(Protocol):
+    @property
+    def iteration(self) -> int: ...
+
+    def evaluate(self) -> dict[str, float]: ...
+
+
 def function(
     answer: Function,
     reference: Function,
-    cases: Cases | Sequence[Any],
+    cases: Cases | Sequence[tuple],
     *,
     mistakes: Mapping[str, Function] | None = None,
     tolerance: float = 1e-4,
@@ -43,10 +50,10 @@ def function(
 
 
 def value(
-    answer: Any,
-    expected: Any,
+    answer: object,
+    expected: object,
     *,
-    mistakes: Mapping[str, Any] | None = None,
+    mistakes: Mapping[str, object] | None = None,
     tolerance: float = 1e-2,
 ) -> None:
     """Check a number, a tensor or a choice. A failure does not give the expected value away.
@@ -69,9 +76,9 @@ def value(
 
 
 def reaches(
-    lab: Any, name: str, *, at_least: float | None = None, at_most: float | None = None
+    lab: Evaluable, name: str, *, at_least: float | None = None, at_most: float | None = None
 ) -> None:
-    """Check that a figure of `lab.evaluate()` is within bounds, for an exercise that trains a run.
+    """Check that a metric of `lab.evaluate()` is within bounds, for an exercise that trains a run.
 
     >>> data = lk.Data(torch.ones(8, 1), torch.ones(8, 1), validation=0.25)
     >>> lab = lk.Lab(nn.Linear(1, 1), data, loss="mse", updater=lk.SGD(0.1))
@@ -86,16 +93,16 @@ def reaches(
     if not hasattr(lab, "evaluate"):
         raise AssertionError(f"The answer must be a lab, but it is a {type(lab).__name__}.")
     with own_random_stream():
-        figures = lab.evaluate()
-    if name not in figures:
-        raise AssertionError(f"The run does not report {name!r}, only {', '.join(figures)}.")
+        metrics = lab.evaluate()
+    if name not in metrics:
+        raise AssertionError(f"The run does not report {name!r}, only {', '.join(metrics)}.")
     bounds = {"at least": at_least, "at most": at_most}
     goal = " and ".join(f"{word} {bound:g}" for word, bound in bounds.items() if bound is not None)
     # Written so that NaN fails.
     if not (
-        (at_least is None or figures[name] >= at_least)
-        and (at_most is None or figures[name] <= at_most)
+        (at_least is None or metrics[name] >= at_least)
+        and (at_most is None or metrics[name] <= at_most)
     ):
         hint = " It has not trained yet." if lab.iteration == 0 else " lab.diagnose() may say why."
-        raise AssertionError(f"The run's {name} is {figures[name]:.3g}, not {goal}.{hint}")
+        raise AssertionError(f"The run's {name} is {metrics[name]:.3g}, not {goal}.{hint}")
     print(f"Your run is right: its {name} is {goal}.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from labkit.analysis.checks._compare import Exercise, Function, check, choose
 def _by_autograd(
     arguments: str, forward: Function, inputs: Callable[[], tuple], mistakes: dict[str, Function]
 ) -> Exercise:
-    def reference(upstream: Tensor, *inputs: Any) -> Any:
+    def reference(upstream: Tensor, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         leaves = [
             x.requires_grad_() for x in inputs if torch.is_tensor(x) and x.is_floating_point()
         ]
@@ -152,7 +151,7 @@ def _standardize(x: Tensor, eps: float, axis: int, correction: int = 0) -> Tenso
 
 
 def _normalization(axis: int, over: str) -> Exercise:
-    def spread(x: Tensor) -> Tensor:
+    def variance(x: Tensor) -> Tensor:
         return x.var(axis, correction=0, keepdim=True)
 
     def centred(x: Tensor) -> Tensor:
@@ -170,10 +169,10 @@ def _normalization(axis: int, over: str) -> Exercise:
                 x, eps, axis, correction=1
             ),
             "eps belongs inside the square root.": lambda x, eps: (
-                centred(x) / (spread(x).sqrt() + eps)
+                centred(x) / (variance(x).sqrt() + eps)
             ),
-            "the square root is missing.": lambda x, eps: centred(x) / (spread(x) + eps),
-            "the mean is not subtracted.": lambda x, eps: x / (spread(x) + eps).sqrt(),
+            "the square root is missing.": lambda x, eps: centred(x) / (variance(x) + eps),
+            "the mean is not subtracted.": lambda x, eps: x / (variance(x) + eps).sqrt(),
         },
     )
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from labkit.analysis.checks._compare import Cases, Exercise, Function, check, choose
+from labkit.engine.updater import Updater
 
 
 class _State:
-    """Has whatever tensors a rule asks for, each starting at zero."""
+    """An updater's state, with whatever tensors a rule asks for, each starting at zero."""
+
+    velocity: Tensor
+    mean: Tensor
+    square: Tensor
 
     def __init__(self, like: Tensor) -> None:
         self._like = like
@@ -28,7 +32,7 @@ class _State:
 def _over_steps(rule: Function) -> Function:
     """A rule as a function from a list of gradients to the list of its updates."""
 
-    def updates(gradients: list[Tensor], *options: float) -> Any:
+    def updates(gradients: list[Tensor], *options: float) -> object:
         state, results = _State(gradients[0]), []
         for gradient in gradients:
             state.t += 1
@@ -50,12 +54,12 @@ def _forgetful(rule: Function) -> Function:
     return forgets
 
 
-def _momentum(g: Tensor, state: Any, lr: float, beta: float, slip: str = "") -> Tensor:
+def _momentum(g: Tensor, state: _State, lr: float, beta: float, slip: str = "") -> Tensor:
     state.velocity = beta * state.velocity + (1 - beta if slip == "damped" else 1) * g
     return lr * state.velocity
 
 
-def _nesterov(g: Tensor, state: Any, lr: float, beta: float, slip: str = "") -> Tensor:
+def _nesterov(g: Tensor, state: _State, lr: float, beta: float, slip: str = "") -> Tensor:
     update = _momentum(g, state, lr, beta)
     return update if slip == "plain" else lr * g + beta * update
 
@@ -66,19 +70,21 @@ def _root(square: Tensor, eps: float, slip: str) -> Tensor:
     return (square if slip == "no root" else square.sqrt()) + (0 if slip == "no eps" else eps)
 
 
-def _adagrad(g: Tensor, state: Any, lr: float, eps: float, slip: str = "") -> Tensor:
+def _adagrad(g: Tensor, state: _State, lr: float, eps: float, slip: str = "") -> Tensor:
     state.square = state.square + g * g
     return lr * g / _root(state.square, eps, slip)
 
 
-def _rmsprop(g: Tensor, state: Any, lr: float, alpha: float, eps: float, slip: str = "") -> Tensor:
+def _rmsprop(
+    g: Tensor, state: _State, lr: float, alpha: float, eps: float, slip: str = ""
+) -> Tensor:
     alpha = 1 - alpha if slip == "swapped" else alpha
     state.square = alpha * state.square + (1 - alpha) * g * g
     return lr * g / _root(state.square, eps, slip)
 
 
 def _adam(
-    g: Tensor, state: Any, lr: float, beta1: float, beta2: float, eps: float, slip: str = ""
+    g: Tensor, state: _State, lr: float, beta1: float, beta2: float, eps: float, slip: str = ""
 ) -> Tensor:
     if slip == "swapped":
         beta1, beta2 = beta2, beta1
@@ -99,7 +105,7 @@ def _cases(*settings: tuple[float, ...]) -> Cases:
 
 
 def _exercise(options: str, rule: Function, cases: Cases, slips: dict[str, str]) -> Exercise:
-    """`slips` maps each way in which the rule can be told to go wrong to the hint for it."""
+    """The exercise for a rule. `slips` maps each way to go wrong to its hint."""
     mistakes: dict[str, Function] = {
         "the sign is reversed. Return what is subtracted from the parameters.": lambda *a: (
             -rule(*a)
@@ -157,7 +163,7 @@ UPDATERS = {
 }
 
 
-def updater(answer: Any, name: str) -> None:
+def updater(answer: Updater | Function, name: str) -> None:
     """Check an `lk.Updater` of your own, or just its rule, over several steps.
 
     The rule is called as `rule(gradient, state, lr, *options)`, and returns what is subtracted from

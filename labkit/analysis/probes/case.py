@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.analysis.probes.findings import number, spans_decades
+from labkit.analysis.probes.findings import number
 from labkit.analysis.probes.guessing import constant_loss
 from labkit.analysis.probes.layers import norm
 from labkit.analysis.probes.sandbox import (
@@ -25,9 +24,12 @@ from labkit.analysis.probes.sandbox import (
     rows_of,
     weighted_losses,
 )
-from labkit.analysis.probes.units import Listener
+from labkit.analysis.probes.units import Listener, UnitsKey
 from labkit.charts import Chart, Line, Rule
+from labkit.charts.marks import Mark
+from labkit.charts.recipes import spans_decades
 from labkit.data.batches import Batch
+from labkit.data.data import Data
 from labkit.data.trees import leaves
 from labkit.engine.step import Step
 from labkit.runtime.state import State
@@ -50,7 +52,7 @@ def mean_loss(
     return total / sum(map(rows_of, batches))
 
 
-def sample_of(box: Sandbox, data: Any = None) -> list[Batch]:
+def sample_of(box: Sandbox, data: Data | None = None) -> list[Batch]:
     """Batches no larger than the run's own, so that what fits in training fits here."""
     size = box.lab.settings["batch_size"]
     size = min(size, box.lab.settings["micro_batch"] or size) if size else None
@@ -126,7 +128,7 @@ class Reading:
         skills = [1 - self.losses[each] / constants[each] for each in names]
         return float(np.min(np.nan_to_num(skills, nan=-math.inf))) if skills else math.nan
 
-    def _mean(self, take: Any) -> float:
+    def _mean(self, take: Callable[..., Tensor]) -> float:
         rows = [step._rows for step in self.steps]
         return float(np.average([take(step).item() for step in self.steps], weights=rows))
 
@@ -141,7 +143,7 @@ class Trial:
     rate: float = 0.0  # the largest
     ratios: dict[str, float] = field(default_factory=dict)  # of each last update to its weight
     weights: dict[str, Tensor] = field(default_factory=dict)  # at the end
-    dead: dict[Any, float] = field(default_factory=dict)  # as `Listener.dead`, at the end
+    dead: dict[UnitsKey, float] = field(default_factory=dict)  # as `Listener.dead`, at the end
 
     @property
     def final(self) -> float:
@@ -172,7 +174,7 @@ class Case:
         self.lr = box.lab.lr
         self.sample = sample_of(box)
         self._readings: dict[int, Reading | None] = {}
-        self._trials: dict[Any, Trial] = {}
+        self._trials: dict[tuple[float | str, ...], Trial] = {}
         # Since the first, the model has been the lab's; since the second, the settings too.
         self._edits = last_edit(box.lab, "model"), last_edit(box.lab, "model", "settings")
 
@@ -236,7 +238,7 @@ class Case:
         except Exception:
             return False
 
-    def trial(self, reading: Reading, factor: float = 1, **changes: Any) -> Trial:
+    def trial(self, reading: Reading, factor: float = 1, **changes: object) -> Trial:
         """Train a little from there, with the rate times `factor` and these settings."""
         key = (reading.iteration, factor, *changes)
         if key not in self._trials:
@@ -244,7 +246,7 @@ class Case:
             self._trials[key] = self._try(reading.iteration, factor)
         return self._trials[key]
 
-    def chart(self, title: str, *marks: Any) -> Chart:
+    def chart(self, title: str, *marks: Mark | Iterable[Mark]) -> Chart:
         """Losses over steps, against the constant guess."""
         guess = [Rule(y=self.constant, label="constant guess")] if self.constants else []
         log_y = spans_decades(*(mark.y for mark in marks if isinstance(mark, Line)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from labkit.analysis.probes.sandbox import Sandbox, heads_of
 from labkit.analysis.probes.units import Listener
 from labkit.charts import Bars, Chart, Line, Rule
 from labkit.data.batches import Batch
+from labkit.data.data import Data
 from labkit.data.trees import leaves
 from labkit.engine.clipping import Clip
 from labkit.engine.losses import Loss
@@ -29,7 +29,7 @@ IMBALANCE = 8  # the weight of the commonest class over that of a rare one
 
 
 def unscaled_inputs(case: Case) -> Iterator[Finding]:
-    """A model that scales its own inputs is fine, so the layers' inputs must show it too."""
+    """Find inputs far from size 1, unless the model scales them itself."""
     if finding := _outliers(case):
         yield finding
         return
@@ -50,7 +50,8 @@ def unscaled_inputs(case: Case) -> Iterator[Finding]:
             "initializations and rates are made for about 1."
         )
         advice = (
-            "Subtract each feature's mean and divide by its spread, both from the training rows."
+            "Subtract each feature's mean and divide by its standard deviation, both from the "
+            "training rows."
         )
         evidence = {"size": sizes[worst].item(), "feature": names[worst], "sizes": sizes.numpy()}
         marks = Bars(range(len(sizes)), sizes), Rule(y=1, label="usual")
@@ -102,7 +103,7 @@ def _scale(x: Tensor) -> str | None:
 
 
 def class_imbalance(case: Case) -> Iterator[Finding]:
-    """Classes are counted by their weight in the loss, so weights that balance them do count."""
+    """Find rare classes. Each is counted by its weight in the loss."""
     for head in case.now.heads:
         if (found := _classes(head, case.now.steps)) is None:
             continue
@@ -127,7 +128,7 @@ def class_imbalance(case: Case) -> Iterator[Finding]:
         evidence = {"shares": shares.numpy(), "rare": rare, "recall": recall}
         bars = Bars([str(label) for label in range(len(shares))], shares)
         chart = Chart("Weight of each class", bars, x="class", y="share")
-        balanced: Any = "balanced" if len(case.now.heads) == 1 else {head.name: "balanced"}
+        balanced = "balanced" if len(case.now.heads) == 1 else {head.name: "balanced"}
         yield Finding(
             "class-imbalance",
             f"the targets of {head.name!r}",
@@ -176,7 +177,7 @@ def error_rate(head: Head, steps: Sequence[Step]) -> float:
 
 
 def validation_leak(case: Case) -> Iterator[Finding]:
-    """Rows of a few discrete values repeat by chance. Only copies beyond that count."""
+    """Find validation rows in the training data, beyond those that repeat by chance."""
     data = case.lab.data
     if data is None or data.validation is None:
         return
@@ -194,7 +195,7 @@ def validation_leak(case: Case) -> Iterator[Finding]:
         return
     message = (
         f"{copies} of the {total} validation rows that were compared are in the training data too, "
-        "so the validation figures flatter the model."
+        "so the validation metrics flatter the model."
     )
     advice = "Drop repeated rows, and split before you copy, augment or resample."
     evidence = {"copies": copies, "compared": total, "by_chance": expected}
@@ -203,26 +204,26 @@ def validation_leak(case: Case) -> Iterator[Finding]:
     yield Finding("validation-leak", "the validation data", message, advice, evidence, chart)
 
 
-def _rows(case: Case, data: Any, most: int) -> dict[int, Tensor]:
+def _rows(case: Case, data: Data | None, limit: int) -> dict[int, Tensor]:
     """Inputs as [rows, values], grouped by width: a loader may pad each batch differently."""
     groups: dict[int, list[Tensor]] = {}
     in_arrays = getattr(data or case.lab.data, "x", None) is not None
     batches: list[Batch] = case.box.batches(
-        math.ceil(most / 500) if in_arrays else 64, size=500 if in_arrays else None, data=data
+        math.ceil(limit / 500) if in_arrays else 64, size=500 if in_arrays else None, data=data
     )
     for batch in batches:
         parts = [x for x in leaves(batch.x) if x.ndim and x.layout == torch.strided]
         if parts and len({len(x) for x in parts}) == 1:
             rows = torch.cat([x.reshape(len(x), -1).cpu().real.float() for x in parts], 1)
             groups.setdefault(rows.shape[1], []).append(rows.nan_to_num(0, 0, 0))
-    return {width: torch.cat(group)[:most] for width, group in groups.items()}
+    return {width: torch.cat(group)[:limit] for width, group in groups.items()}
 
 
 def _copies(held: Tensor, train: Tensor, measured: bool) -> tuple[int, float]:
     """How many held rows have a copy or a near one in `train`, and each one's chance of that."""
     generator, width = torch.Generator().manual_seed(0), held.shape[1]
-    spread = train.std(0) if width <= 32 else train.std().expand(width)
-    projection = torch.randn(width, 16, generator=generator) / spread.where(spread > 0, 1)[:, None]
+    std = train.std(0) if width <= 32 else train.std().expand(width)
+    projection = torch.randn(width, 16, generator=generator) / std.where(std > 0, 1)[:, None]
     centre = train.mean(0)
     known = torch.cat([(part - centre).double() @ projection.double() for part in train.split(500)])
 

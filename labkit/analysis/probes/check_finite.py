@@ -12,6 +12,7 @@ import torch
 from labkit.analysis.probes.case import Case, mean_loss
 from labkit.analysis.probes.findings import Finding, quoted
 from labkit.charts import Bars, Chart, Line, Rule
+from labkit.data.data import Data
 from labkit.data.trees import leaves
 from labkit.engine.clipping import Clip
 from labkit.runtime.finite import NonFiniteError
@@ -44,7 +45,7 @@ def non_finite(case: Case) -> Iterator[Finding]:
             yield _in_data(data.validation, rows, "validation")
 
 
-def _bad_rows(data: Any) -> list[int]:
+def _bad_rows(data: Data | None) -> list[int]:
     """Where the arrays hold a NaN or an infinity. It may be masked, so this is only a suspicion."""
     tensors = [] if data is None else list(leaves((data.x, data.y)))
     bad = [

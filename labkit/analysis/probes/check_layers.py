@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from labkit.charts import Bars, Chart, Image, Line, Points, Rule
 from labkit.data.trees import leaves
 from labkit.engine.clipping import Clip
 
-VANISHED, EXPLODED = 1e-3, 300  # for `Reading.gains`, which in a sound network lie near 1
+VANISHED, EXPLODED = 1e-3, 300  # for `Reading.gains`, which in a healthy network lie near 1
 FEWEST_SAMPLES = 16  # a unit that fewer leave off may just be choosy
 
 Look = Callable[[Case, Reading, bool], Finding | None]  # the flag asks for a blatant case only
@@ -46,7 +45,7 @@ def lasting(look: Look) -> Callable[[Case], Iterator[Finding]]:
 
 @lasting
 def identical_units(case: Case, reading: Reading, blatant: bool) -> Finding | None:
-    """Zeros are a fine start where training tells the units apart, so those get a trial."""
+    """Find units with equal weights. Zeros get a trial, as training may tell them apart."""
     modules, last = dict(case.box.model.named_modules()), list(reading.gains)[-1:]
     for name, weight in reading.weights.items():
         module = modules.get(name.rpartition(".")[0])
@@ -85,7 +84,7 @@ def _copies(weight: Tensor, either: bool) -> float:
 
 @lasting
 def dead_units(case: Case, reading: Reading, blatant: bool) -> Finding | None:
-    """Half of a deep layer may be off by chance, and more of a narrow one."""
+    """Find units that are always off, beyond the half of a layer that may be so by chance."""
     layers = [u for u in reading.listener.units.values() if u.kind in OFF_BELOW]
     layers = [u for u in layers if u.count >= FEWEST_SAMPLES * len(u.peaks)]
     blatant = blatant and not (killed_by_rate(case) and reading is case.now)
@@ -121,7 +120,7 @@ def killed_by_rate(case: Case) -> bool:
 
 @lasting
 def saturated_units(case: Case, reading: Reading, blatant: bool) -> Finding | None:
-    """Training drives a sound tanh towards its ends, so more is allowed once it has learned."""
+    """Find units in their flat ends. Training drives a tanh there, so later more is allowed."""
     layers = [u for u in reading.listener.units.values() if u.kind in FLAT_BEYOND and u.hidden]
     limit = 0.95 if blatant else 0.7 if reading.skill() > 0.1 and reading is not case.start else 0.5
     if (units := next((each for each in layers if each.saturated > limit), None)) is None:
@@ -164,7 +163,7 @@ def vanishing_gradients(case: Case, reading: Reading, blatant: bool) -> Finding 
 
 @lasting
 def exploding_gradients(case: Case, reading: Reading, blatant: bool) -> Finding | None:
-    """A large last layer alone scales every gradient alike. That shows as the initial loss."""
+    """Find gradients that grow with depth. A large last layer shows as the initial loss."""
     gains = {name: math.inf if math.isnan(g) else g for name, g in reading.gains.items()}
     if (
         blatant
@@ -199,12 +198,12 @@ def exploding_gradients(case: Case, reading: Reading, blatant: bool) -> Finding 
 
 
 def forgetting(case: Case) -> Iterator[Finding]:
-    """Gradients that vanish through time. Sound runs have them too, so ask only of a stuck one."""
+    """Find gradients that vanish through time, in a stuck run: healthy runs have them too."""
     box = case.box
     nudges: dict[nn.Module, Tensor] = {}  # zeros added to the inputs, to take the gradient
     box.restore(box.present)
 
-    def nudge(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    def nudge(module: nn.Module, inputs: tuple) -> tuple | None:
         if isinstance(module, nn.RNNBase) and inputs and isinstance(inputs[0], Tensor):
             zeros = nudges.setdefault(module, torch.zeros_like(inputs[0], requires_grad=True))
             return (inputs[0] + zeros, *inputs[1:]) if zeros.shape == inputs[0].shape else None
@@ -234,7 +233,7 @@ def forgetting(case: Case) -> Iterator[Finding]:
 
 
 def _target_size(reading: Reading) -> float:
-    """Outputs that have to be large, or small, need gains to match."""
+    """The root mean square of the targets, which the gains must match."""
     targets = [t for t in leaves(reading.steps[0].targets) if t.is_floating_point() and t.numel()]
     return (
         max((norm(t.nan_to_num(0, 0, 0)) / math.sqrt(t.numel()) for t in targets), default=1) or 1

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 import torch
@@ -36,8 +35,8 @@ def double_softmax(case: Case) -> Iterator[Finding]:
         values, axis = output.detach().float(), class_axis(head, step)
         if not ((values >= 0) & (values <= 1)).all() or loss.scores == "probabilities":
             continue
-        node: Any = output.grad_fn
-        while type(node).__name__.startswith(RESHAPES):
+        node = output.grad_fn
+        while node is not None and type(node).__name__.startswith(RESHAPES):
             node = node.next_functions[0][0]
         last = {"Softmax": "softmax", "Sigmoid": "sigmoid"}.get(type(node).__name__[:7])
         if axis is not None and (values.sum(axis) - 1).abs().max() < 1e-2:
@@ -63,7 +62,7 @@ def double_softmax(case: Case) -> Iterator[Finding]:
 
 
 def initial_loss(case: Case) -> Iterator[Finding]:
-    """An untrained model should know nothing, and so do no worse than outputs of zero."""
+    """Find an untrained model that does worse than outputs of zero."""
     reading = case.start or case.now
     for head in reading.heads:
         loss, step = head.loss, reading.steps[0]
@@ -103,7 +102,7 @@ def initial_loss(case: Case) -> Iterator[Finding]:
 
 
 def no_gradient(case: Case) -> Iterator[Finding]:
-    """Frozen parameters, and those of an output that has no loss, are left out on purpose."""
+    """Find parameters with no gradient, unless frozen or only of an output with no loss."""
     now = case.now
     cut = [n for n in now.weights if n not in now.gradients]
     if cut:
@@ -143,14 +142,14 @@ def _spared(case: Case) -> set[str]:
 
 
 def _has_moved(case: Case, name: str) -> bool:
-    """A layer that is used now and then, such as a rare expert, may have missed the sample."""
+    """Whether training has reached a parameter, such as a rare expert that the sample missed."""
     origin = case.origin
     before = origin.weights.get(name) if origin is not case.now else None
     return name in origin.gradients or not (before is None or before.equal(case.now.weights[name]))
 
 
 def _silent(case: Case) -> list[str]:
-    """A zero is no fault behind a layer that starts at zero, or once all is learned."""
+    """The parameters whose gradient stays zero, unless all is learned."""
     now, box = case.now, case.box
     alive = {name.rpartition(".")[0] or name for name, size in now.gradients.items() if size}
     names = [name for name in now.gradients if (name.rpartition(".")[0] or name) not in alive]
@@ -178,7 +177,7 @@ def _unregistered(case: Case) -> list[str]:
 
 
 def batch_mixing(case: Case) -> Iterator[Finding]:
-    """In eval mode, changing one sample must leave the outputs of the others alone."""
+    """Find outputs that change, in eval mode, when another sample of the batch does."""
     batch, norm = case.sample[0], nn.modules.batchnorm._BatchNorm
     rows, inputs = rows_of(batch), list(leaves(batch.x))
     if rows < 2 or not inputs or any(x.shape[:1] != (rows,) for x in inputs):
@@ -237,7 +236,7 @@ def _outputs(case: Case, batch: Batch) -> dict[str, Tensor]:
 
 
 def _is_time_first(case: Case, batch: Batch) -> bool:
-    """A loader may give [time, samples], which only its own batch size can tell."""
+    """Whether a loader gives [time, samples], which only its own batch size can tell."""
     size = getattr(getattr(case.lab.data, "_loader", None), "batch_size", None)
     first = next(leaves(batch.y), next(leaves(batch.x)))
     return size is not None and len(first) != size and first.shape[1:2] == (size,)

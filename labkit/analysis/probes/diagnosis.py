@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -69,14 +69,14 @@ STIFLING = {"no-gradient", "identical-units", "vanishing-gradients", "unscaled-i
 TRAINING_LOSS = Measure("training loss", lambda box: mean_loss(box, sample_of(box)))
 
 
-class _Kept(NamedTuple):
+class _CachedAlerts(NamedTuple):
     """The alerts that were found at `iteration`, for a `version` that has held `since` a step."""
 
     found: Diagnosis
-    version: Any
+    version: object
     since: int
     iteration: int
-    weights: Any
+    weights: object
 
     def is_stale(self, lab: Run) -> bool:
         waited, losses = lab.iteration - self.iteration, lab.history.values("loss")
@@ -86,7 +86,7 @@ class _Kept(NamedTuple):
         return waited > 20 and losses[-20:].mean() > before.mean() + abs(losses[0]) / 2
 
 
-_alerts: weakref.WeakKeyDictionary[Run, _Kept] = weakref.WeakKeyDictionary()
+_alerts: weakref.WeakKeyDictionary[Run, _CachedAlerts] = weakref.WeakKeyDictionary()
 
 
 def diagnose(lab: Run, confirm: bool = False) -> Diagnosis:
@@ -123,20 +123,20 @@ def alerts(lab: Run) -> Diagnosis:
     >>> lk.probes.alerts(lab).codes
     ['initial-loss']
     """
-    kept = _alerts.get(lab)
+    cached = _alerts.get(lab)
     if activity(lab) == "busy":
-        return kept.found if kept else Diagnosis()
-    if kept and kept.version != version(lab):
-        kept = None
+        return cached.found if cached else Diagnosis()
+    if cached and cached.version != version(lab):
+        cached = None
     weights = resting_weights(lab)
-    if kept is None or weights not in (None, kept.weights) or kept.is_stale(lab):
+    if cached is None or weights not in (None, cached.weights) or cached.is_stale(lab):
         try:
             found = _examine(lab, experiments=False)
         except Exception as error:  # the step that meets it says more
             found = Diagnosis(skipped={"every check": _reason(error)})
-        since = kept.since if kept else lab.iteration
-        kept = _alerts[lab] = _Kept(found, version(lab), since, lab.iteration, weights)
-    return kept.found
+        since = cached.since if cached else lab.iteration
+        cached = _alerts[lab] = _CachedAlerts(found, version(lab), since, lab.iteration, weights)
+    return cached.found
 
 
 def _examine(lab: Run, experiments: bool) -> Diagnosis:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from labkit.analysis.probes.sandbox import Sandbox
 from labkit.charts import Chart, Line, Plottable
+from labkit.charts.recipes import spans_decades
 from labkit.engine.formula import spell
 
 
 class Measure(NamedTuple):
-    """The figure by which a mend is judged: a function of a sandbox, where less is better."""
+    """The metric by which a mend is judged: a function of a sandbox, where less is better."""
 
     name: str
-    take: Callable[[Any], float]
+    take: Callable[[Sandbox], float]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,23 +29,23 @@ class Confirmation(Plottable):
     measure: str
     iterations: np.ndarray
     control: np.ndarray
-    mended: np.ndarray
+    fixed: np.ndarray
 
     @property
     def helped(self) -> bool:
-        """Whether the mended fork ended at least 5% below the control, or alone stayed finite."""
-        control, mended = self.control[-1], self.mended[-1]
-        return bool(np.isfinite(mended) and not mended >= control - abs(control) / 20)
+        """Whether the fixed fork ended at least 5% below the control, or alone stayed finite."""
+        control, fixed = self.control[-1], self.fixed[-1]
+        return bool(np.isfinite(fixed) and not fixed >= control - abs(control) / 20)
 
     def __repr__(self) -> str:
         return (
             f"Tried from step {self.iterations[0]} to {self.iterations[-1]}: the {self.measure} "
-            f"ends at {number(self.mended[-1])} with the mend, and {number(self.control[-1])} "
+            f"ends at {number(self.fixed[-1])} with the mend, and {number(self.control[-1])} "
             f"without. It {'helped' if self.helped else 'did not help'}."
         )
 
     def charts(self) -> list[Chart]:
-        curves = {"control": self.control, "mended": self.mended}
+        curves = {"control": self.control, "fixed": self.fixed}
         lines = [Line(self.iterations, y, label=name, dots=True) for name, y in curves.items()]
         log_y = spans_decades(*curves.values())
         return [Chart("The mend, tried on a fork", lines, x="step", y=self.measure, log_y=log_y)]
@@ -93,9 +95,11 @@ class Finding(Plottable):
 class Diagnosis(list[Finding], Plottable):
     """A list of findings, each cause before its symptoms. `skipped` says what could not be done."""
 
-    def __init__(self, findings: Iterable[Finding] = (), skipped: Any = ()) -> None:
+    def __init__(
+        self, findings: Iterable[Finding] = (), skipped: Mapping[str, str] | None = ()
+    ) -> None:
         super().__init__(findings)
-        self.skipped: dict[str, str] = dict(skipped)
+        self.skipped: dict[str, str] = dict(skipped or {})
 
     @property
     def codes(self) -> list[str]:
@@ -121,7 +125,7 @@ class Diagnosis(list[Finding], Plottable):
 
 
 def _display(result: Finding | Diagnosis) -> None:
-    """Words and picture as two outputs: of one output, a notebook would show only one form."""
+    """Display text and plot as two outputs, since a notebook shows only one form of each."""
     from IPython.display import display
 
     display({"text/plain": repr(result), "text/html": result._repr_html_()}, raw=True)
@@ -130,7 +134,7 @@ def _display(result: Finding | Diagnosis) -> None:
 
 
 def number(value: float) -> str:
-    """Two digits. The digits of a run that blew up differ between processors, and say nothing."""
+    """A number with two digits. Those of a run that blew up differ between processors."""
     if not np.isfinite(value):
         return "no finite value"
     if abs(value) > 1e6:
@@ -138,14 +142,7 @@ def number(value: float) -> str:
     return f"{float(f'{value:.2g}'):,g}"
 
 
-def spans_decades(*curves: Any) -> bool:
-    """Whether these values want a logarithmic axis."""
-    values = np.concatenate([np.ravel(curve) for curve in curves]).astype(float)
-    values = values[np.isfinite(values)]
-    return bool(len(values) and values.min() > 0 and values.max() > 30 * values.min())
-
-
-def quoted(names: Iterable[Any], most: int = 4) -> str:
+def quoted(names: Iterable[object], limit: int = 4) -> str:
     names = list(names)
-    more = f" and {len(names) - most} more" * (len(names) > most)
-    return ", ".join(map(repr, names[:most])) + more
+    more = f" and {len(names) - limit} more" * (len(names) > limit)
+    return ", ".join(map(repr, names[:limit])) + more

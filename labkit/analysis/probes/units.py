@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from labkit.data.trees import leaves
 OFF_BELOW = {"relu": 0, "relu6": 0, "gelu": -4, "silu": -7, "mish": -7, "elu": -5, "softplus": -5}
 # The size of input beyond which a squashing function is flat.
 FLAT_BEYOND = {"tanh": math.atanh(SATURATED), "sigmoid": 2 * math.atanh(SATURATED)}
+UnitsKey = tuple[str, str | int, str, int]  # kind, layer, owner, number of units
 PRODUCTS = {"linear", "matmul", "rmatmul", "mm", "bmm", "addmm", "einsum", "lstm", "gru", "rnn"}
 
 
@@ -49,11 +50,11 @@ class Units:
 
 
 class Listener(TorchFunctionMode):
-    """It hears functions, and so finds `torch.relu(x)` as well as `nn.ReLU()`."""
+    """A recorder of torch's function calls, which finds `torch.relu(x)` as well as `nn.ReLU()`."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.units: dict[tuple[Any, ...], Units] = {}
+        self.units: dict[UnitsKey, Units] = {}
         self.inputs: dict[str, Tensor | None] = {}  # of the layers with weights, as they first ran
         self._names = {module: name for name, module in model.named_modules()}
         self._running: list[str] = []
@@ -63,7 +64,7 @@ class Listener(TorchFunctionMode):
         self._axis: int | None = None  # of the units, after the last product
 
     @property
-    def dead(self) -> dict[Any, float]:
+    def dead(self) -> dict[UnitsKey, float]:
         """The share of dead units in each rectifier."""
         return {key: units.dead for key, units in self.units.items() if units.kind in OFF_BELOW}
 
@@ -79,13 +80,19 @@ class Listener(TorchFunctionMode):
                 stack.enter_context(self)
             yield
 
-    def close(self, outputs: Any) -> None:
+    def close(self, outputs: object) -> None:
         ends = {output.data_ptr() for output in leaves(outputs)}
         for units, result in self._followed:
             units.hidden |= result.data_ptr() not in ends
         self._waiting, self._followed = [], []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Tensor],
+        types: tuple,
+        args: tuple = (),
+        kwargs: dict | None = None,
+    ) -> Tensor:
         name = getattr(func, "__name__", "").strip("_")
         units = None
         if (name in OFF_BELOW or name in FLAT_BEYOND) and args:
@@ -99,7 +106,7 @@ class Listener(TorchFunctionMode):
             self._waiting.append((units, result))
         return result
 
-    def _before(self, module: nn.Module, inputs: Any) -> None:
+    def _before(self, module: nn.Module, inputs: tuple) -> None:
         if module in self._names:
             self._running.append(name := self._names[module])
             if name and any(p.ndim > 1 for p in module.parameters(recurse=False)):
@@ -108,7 +115,7 @@ class Listener(TorchFunctionMode):
                 if name not in self.inputs:
                     self.inputs[name] = None if first is None else first.detach().clone()
 
-    def _after(self, module: nn.Module, inputs: Any, output: Any) -> None:
+    def _after(self, module: nn.Module, inputs: tuple, output: object) -> None:
         if module not in self._names:
             return
         if isinstance(module, nn.RNNBase | nn.RNNCellBase):  # their nonlinearities are fused
@@ -121,7 +128,7 @@ class Listener(TorchFunctionMode):
                 units.hidden = True
         del self._running[-1:]
 
-    def _note(self, kind: str, values: Any) -> Units | None:
+    def _note(self, kind: str, values: object) -> Units | None:
         if not (isinstance(values, Tensor) and values.is_floating_point() and values.ndim > 1):
             return None
         wrapped = torch._C._functorch.is_functorch_wrapped_tensor(values)

@@ -17,7 +17,7 @@ from labkit.data.trees import join_trees, map_tree
 
 
 class Feeds:
-    """The runs stand at the same place in their epochs. Their rows and their orders may differ."""
+    """The batches of runs that stand at one place in their epochs, each with its own order."""
 
     def __init__(self, trainers: Sequence[Any]) -> None:
         self._like = like = trainers[0].cursor
@@ -49,7 +49,7 @@ class Feeds:
         return (
             Batches(parts[0], False)
             if self._shared
-            else _spread(parts, span.stop - span.start, self._cursor_of)
+            else _distribute(parts, span.stop - span.start, self._cursor_of)
         )
 
     def advance(self) -> bool:
@@ -61,9 +61,9 @@ class Feeds:
     def validation_batches(self) -> Iterator[Batches]:
         for parts in zip(*(cursor.every_batch() for cursor in self.validation)):
             rows, owners = len(parts[0].indices), torch.tensor(self.data_of)
-            yield Batches(parts[0], False) if len(parts) == 1 else _spread(parts, rows, owners)
+            yield Batches(parts[0], False) if len(parts) == 1 else _distribute(parts, rows, owners)
 
-    def state_of(self, run: int) -> dict[str, Any]:
+    def state_of(self, run: int) -> dict[str, object]:
         return self.place.state_dict() | {"seed": self._seeds[run]}
 
     def _shuffle(self, cursors: list[RowCursor]) -> tuple[Tensor, ...]:
@@ -84,10 +84,10 @@ class Feeds:
         return cursor
 
 
-def _spread(parts: Sequence[Batch], rows: int, owners: Tensor) -> Batches:
+def _distribute(parts: Sequence[Batch], rows: int, owners: Tensor) -> Batches:
     """Cut the parts into batches of that many rows, and give each run the one that it owns."""
 
-    def spread(array: Tensor) -> Tensor:
+    def distribute(array: Tensor) -> Tensor:
         return array.unflatten(0, (-1, rows)).index_select(0, owners.to(array.device))
 
-    return Batches(map_tree(spread, parts[0] if len(parts) == 1 else join_trees(parts)), True)
+    return Batches(map_tree(distribute, parts[0] if len(parts) == 1 else join_trees(parts)), True)

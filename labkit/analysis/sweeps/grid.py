@@ -17,7 +17,7 @@ from labkit.engine.formula import spell
 EXAMPLE = "{'lr': [0.01, 0.1], 'seed': [0, 1, 2]}"
 
 
-def list_runs(grid: Any, samples: int | None, search_seed: int) -> list[dict[str, Any]]:
+def list_runs(grid: object, samples: int | None, search_seed: int) -> list[dict[str, Any]]:
     """Every combination, with the last key changing fastest; or `samples` draws, for each seed."""
     if isinstance(grid, Mapping):
         axes = {name: _axis(name, given) for name, given in grid.items()}
@@ -41,7 +41,7 @@ def list_runs(grid: Any, samples: int | None, search_seed: int) -> list[dict[str
     return runs
 
 
-def _axis(name: str, given: Any) -> Any:
+def _axis(name: str, given: object) -> object:
     """A list of values, or something to draw them from. A lone value stands for a list of one."""
     if _is_distribution(given):
         return given
@@ -55,11 +55,11 @@ def _axis(name: str, given: Any) -> Any:
     return values
 
 
-def _is_distribution(given: Any) -> bool:
+def _is_distribution(given: object) -> bool:
     return hasattr(given, "rvs") or callable(given) and not isinstance(given, (type, nn.Module))
 
 
-def _combinations(axes: dict[str, Any]) -> list[dict[str, Any]]:
+def _combinations(axes: dict[str, Any]) -> list[dict[str, object]]:
     for name, axis in axes.items():
         if not isinstance(axis, list):
             raise ValueError(
@@ -69,7 +69,7 @@ def _combinations(axes: dict[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values)) for values in itertools.product(*axes.values())]
 
 
-def _draws(axes: dict[str, Any], samples: int, search_seed: int) -> list[dict[str, Any]]:
+def _draws(axes: dict[str, Any], samples: int, search_seed: int) -> list[dict[str, object]]:
     samples = whole_number(samples, "samples")
     generator = random.Random(whole_number(search_seed, "search_seed", 0))
     seeds = {"seed": axes["seed"]} if isinstance(axes.get("seed"), list) else {}
@@ -82,9 +82,9 @@ def _draws(axes: dict[str, Any], samples: int, search_seed: int) -> list[dict[st
 
 
 def _distinct_points(
-    axes: dict[str, list[Any]], samples: int, generator: random.Random
-) -> list[dict[str, Any]]:
-    """No combination comes twice, and the grid, which may be vast, is never written out."""
+    axes: dict[str, list], samples: int, generator: random.Random
+) -> list[dict[str, object]]:
+    """Draw distinct combinations, without writing out the grid, which may be vast."""
     count = min(samples, math.prod(map(len, axes.values())))
     chosen: dict[tuple[int, ...], None] = {}
     while len(chosen) < count:
@@ -92,7 +92,7 @@ def _distinct_points(
     return [{name: axes[name][i] for name, i in zip(axes, places)} for places in chosen]
 
 
-def _draw(axis: Any, generator: random.Random) -> Any:
+def _draw(axis: Any, generator: random.Random) -> object:
     if isinstance(axis, list):
         return generator.choice(axis)
     if hasattr(axis, "rvs"):

@@ -82,8 +82,8 @@ class Group:
         self._health += 0 * (loss + self.updates.gradients.sum(1))
         self.updates.run(self.engines[0].new_step(*moment, Batch))
 
-        figures = self.tallies.add(measured, self._weights_as_numbers(), penalty)
-        row = {"loss": as_numbers(loss), **figures, "lr": self._rates.numbers(*moment)}
+        metrics = self.tallies.add(measured, self._weights_as_numbers(), penalty)
+        row = {"loss": as_numbers(loss), **metrics, "lr": self._rates.numbers(*moment)}
         for name, values in row.items():
             self.steps.setdefault(name, []).append(values)
         self.iteration += 1

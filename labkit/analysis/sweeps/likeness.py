@@ -11,8 +11,7 @@ import dis
 import enum
 import functools
 import types
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 
 from labkit.runtime.model_state import digest
 
-Fingerprint = Any  # nested tuples, to compare and to hash
+Fingerprint = Hashable  # nested tuples
 DEEPEST = 8
 _CONSTANTS = (type(None), int, float, complex, str, bytes, range, enum.Enum, np.generic)
 _CONSTANTS_OF_TORCH = (torch.dtype, torch.device)
@@ -31,7 +30,7 @@ def of_model(model: nn.Module) -> Fingerprint:
     """The layers and their attributes; and of parameters and buffers, shapes and ties."""
     numbers: dict[int, int] = {}
 
-    def place(part: Any) -> Fingerprint:
+    def place(part: object) -> Fingerprint:
         number = numbers.setdefault(id(part), len(numbers))
         if not isinstance(part, Tensor):
             return number
@@ -47,7 +46,7 @@ def of_model(model: nn.Module) -> Fingerprint:
     )
 
 
-def of_value(value: Any, depth: int = 0) -> Fingerprint:
+def of_value(value: object, depth: int = 0) -> Fingerprint:
     """An attribute of a layer, or a setting such as the loss."""
     if isinstance(value, _CONSTANTS + _CONSTANTS_OF_TORCH):
         return type(value), value
@@ -79,7 +78,7 @@ def _attributes(module: nn.Module, depth: int) -> Fingerprint:
     return tuple((k, of_value(value, depth)) for k, value in own if k not in _OF_EVERY_MODULE)
 
 
-def _parts(module: nn.Module) -> dict[str, Any]:
+def _parts(module: nn.Module) -> dict[str, object]:
     return {**module._parameters, **module._buffers, **module._modules}
 
 
@@ -96,8 +95,8 @@ def _of_function(function: types.FunctionType, depth: int) -> Fingerprint:
     return function.__code__, id(function.__globals__), _of_held(tuple(held), depth)
 
 
-def _of_held(value: Any, depth: int) -> Fingerprint:
-    """A copy of a function shares what it holds, so what could change has to be the same object."""
+def _of_held(value: object, depth: int) -> Fingerprint:
+    """The fingerprint of what a function holds: by identity if mutable, as copies share it."""
     if type(value) is tuple:
         return tuple(_of_held(item, depth) for item in value)
     unchanging = isinstance(value, (*_CONSTANTS, *_CONSTANTS_OF_TORCH, types.FunctionType))

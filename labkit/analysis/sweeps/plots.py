@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
 from labkit.analysis.sweeps.trial import Ranking, Trial, over_seeds, places, varied
 from labkit.charts import Band, Chart, Image, Line, Points, Text
 from labkit.charts.colors import SERIES
+from labkit.charts.marks import Mark
+from labkit.charts.recipes import spans_decades
 
 MOST_COLORED = len(SERIES) - 2  # settings with a colour and a name; the others are grey
 MOST_CELLS = 12  # along a side of a heat map of numbers; more are drawn as points
@@ -29,11 +30,11 @@ def curves(trials: Sequence[Trial], column: str, ranking: Ranking) -> Chart:
         scores = {n: ranking.sign * _mean(settings[n], ranking.name) for n in named}
         named = sorted(named, key=lambda n: np.nan_to_num(scores[n], nan=math.inf))[:MOST_COLORED]
 
-    marks: list[Any] = []
+    marks: list[Mark] = []
     for number in drawn.keys() - set(named):
         mean = drawn[number].mean(0)
-        kept = np.unique(np.linspace(0, len(mean) - 1, MOST_POINTS).astype(int))
-        marks.append(Line(kept + 1, mean[kept], color="gray", opacity=0.3, width=1, gaps=True))
+        shown = np.unique(np.linspace(0, len(mean) - 1, MOST_POINTS).astype(int))
+        marks.append(Line(shown + 1, mean[shown], color="gray", opacity=0.3, width=1, gaps=True))
     for rank, number in enumerate(named):
         rows, color = drawn[number], rank if crowded else number
         epochs, label = np.arange(rows.shape[1]) + 1, settings[number][0].describe(telling)
@@ -49,21 +50,23 @@ def curves(trials: Sequence[Trial], column: str, ranking: Ranking) -> Chart:
     note = " ".join(notes) if drawn else "No epoch has ended."
     longest = max((rows.shape[1] for rows in drawn.values()), default=0)
     ticks = {epoch: epoch for epoch in range(1, longest + 1)} if longest <= 6 else None
-    log = "acc" not in column and _far_apart(list(drawn.values()), 30)
+    log = "acc" not in column and spans_decades(*drawn.values())
     return Chart(column, marks, x="epoch", log_y=log, x_ticks=ticks, note=note, width=1.5)
 
 
 def heat_map(trials: Sequence[Trial], x: str, y: str, column: str) -> Chart:
-    """The last value of a figure, as the mean over the runs that have each pair of settings."""
+    """The last value of a metric, as the mean over the runs that have each pair of settings."""
     trials = [trial for trial in trials if x in trial.settings and y in trial.settings]
     (across, columns), (down, rows) = places(trials, x), places(trials, y)
     results: dict[tuple[int, int], list[Trial]] = {}
     for trial, row, place in zip(trials, rows, columns):
         results.setdefault((row, place), []).append(trial)
     means = {cell: _mean(runs, column) for cell, runs in results.items()}
-    most = max(map(len, results.values()), default=0)
+    max_runs = max(map(len, results.values()), default=0)
     note = (
-        f"At the last epoch; the mean of up to {most} runs." if most > 1 else "At the last epoch."
+        f"At the last epoch; the mean of up to {max_runs} runs."
+        if max_runs > 1
+        else "At the last epoch."
     )
     limits = _limits(list(means.values()))
 
@@ -72,13 +75,13 @@ def heat_map(trials: Sequence[Trial], x: str, y: str, column: str) -> Chart:
         xs, ys = (np.array([r[0].settings[n] for r in results.values()], float) for n in (x, y))
         values = np.array(list(means.values()))
         good, names = np.isfinite(values), [r[0].describe((x, y)) for r in results.values()]
-        kept = [name for name, finite in zip(names, good) if finite]
-        marks: list[Any] = [
-            Points(xs[good], ys[good], values=values[good], limits=limits, size=12, names=kept),
+        labels = [name for name, finite in zip(names, good) if finite]
+        marks: list[Mark] = [
+            Points(xs[good], ys[good], values=values[good], limits=limits, size=12, names=labels),
             Points(xs[~good], ys[~good], hollow=True, color="gray", size=12),
         ]
         note += f" Dark is {limits[0]:.3g} and yellow {limits[1]:.3g}; hollow has no result."
-        log_x, log_y = _far_apart([xs], 30), _far_apart([ys], 30)
+        log_x, log_y = spans_decades(xs), spans_decades(ys)
         return Chart(column, marks, x=x, y=y, note=note, height=1.3, log_x=log_x, log_y=log_y)
 
     grid = np.full((len(down), len(across)), np.nan)
@@ -106,14 +109,8 @@ def _mean(runs: Sequence[Trial], column: str) -> float:
 
 
 def _limits(values: Sequence[float]) -> tuple[float, float]:
-    """One run that blew up must not use up the colour scale."""
+    """The ends of the colour scale, without the outliers of runs that blew up."""
     finite = np.array([value for value in values if math.isfinite(value)] or [0.0])
     low, high = np.quantile(finite, [0.25, 0.5], method="lower")
     usual = finite[finite <= high + 50 * max(high - low, abs(high))]
     return float(usual.min()), float(usual.max())
-
-
-def _far_apart(arrays: Sequence[np.ndarray], ratio: float) -> bool:
-    values = np.concatenate([np.empty(0), *map(np.ravel, arrays)])
-    values = values[np.isfinite(values)]
-    return bool(values.size and values.min() > 0 and values.max() / ratio > values.min())

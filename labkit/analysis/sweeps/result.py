@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from html import escape
 from numbers import Real
@@ -19,8 +19,8 @@ from labkit.analysis.sweeps.trial import (
     TOGETHER,
     Ranking,
     Trial,
-    figure_names,
     identity,
+    metric_names,
     over_seeds,
     varied,
 )
@@ -57,19 +57,19 @@ class Sweep:
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each run: its settings, the figures of its last epoch, and how it went.
+        """A row for each run: its settings, the metrics of its last epoch, and how it went.
 
         `status` is "done", "diverged", "failed", "interrupted" or "not started". `way` is "vmap"
         or "in turn", and `why` gives the reason. A column that has a setting's name ends in "_1".
         """
-        names, rows = figure_names(self._trials), []
+        names, rows = metric_names(self._trials), []
         for trial in self._trials:
             outcome = {name: trial.last(name) for name in names} | {
                 "epochs": trial.epochs.length,
                 "status": trial.status,
                 "way": trial.way,
                 "why": trial.why,
-                "error": "" if trial.error is None else _tell(trial.error),
+                "error": "" if trial.error is None else _describe_error(trial.error),
             }
             rows.append((trial, outcome))
         return self._frame(rows, self._setting_names()).rename_axis("run")
@@ -77,7 +77,7 @@ class Sweep:
     @property
     def summary(self) -> pd.DataFrame:
         """A row for each setting, best first: the mean and the deviation of its finished seeds."""
-        names, rows = figure_names(self._trials), []
+        names, rows = metric_names(self._trials), []
         for runs in over_seeds(self._trials):
             done = [run for run in runs if run.finished]
             outcome: dict[str, float] = {"runs": len(done)}
@@ -106,7 +106,7 @@ class Sweep:
         """What ended each run that diverged or failed, by row. Raise one to see where."""
         return {n: trial.error for n, trial in enumerate(self._trials) if trial.error is not None}
 
-    def lab(self, /, **settings: Any) -> Any:
+    def lab(self, /, **settings: object) -> Any:
         """The lab of the one run that has these settings."""
         for name in settings:
             self._check_setting(name)
@@ -124,17 +124,17 @@ class Sweep:
         return self[rows[0]]
 
     def plot(self, *columns: str) -> Figure:
-        """Figures by epoch: for each setting the mean over seeds, in a band from least to most."""
+        """Plot metrics by epoch: for each setting the mean over seeds, in a min-max band."""
         for column in columns:
-            self._check_figure(column)
+            self._check_metric(column)
         return figure(self._charts(columns))
 
     def heatmap(
         self, x: str | None = None, y: str | None = None, column: str | None = None
     ) -> Figure:
-        """A figure's last value over two settings, as the mean over seeds and other settings.
+        """Plot a metric's last value over two settings, averaged over seeds and other settings.
 
-        By default these are the first two settings that vary, and the figure that ranks the runs.
+        By default these are the first two settings that vary, and the metric that ranks the runs.
         """
         spare = (name for name in varied(self._trials) if name not in (x, y))
         x, y = x or next(spare, None), y or next(spare, None)
@@ -145,7 +145,7 @@ class Sweep:
             )
         self._check_setting(x)
         self._check_setting(y)
-        self._check_figure(column := column or self._ranking().name)
+        self._check_metric(column := column or self._ranking().name)
         return figure(plots.heat_map(self._trials, x, y, column))
 
     def __len__(self) -> int:
@@ -164,7 +164,9 @@ class Sweep:
             raise IndexError(f"There is no run {row}: they go from 0 to {len(self) - 1}.")
         trial = self._trials[row]
         if trial.lab is None:
-            cause = "the sweep was interrupted" if trial.error is None else _tell(trial.error)
+            cause = (
+                "the sweep was interrupted" if trial.error is None else _describe_error(trial.error)
+            )
             raise ValueError(f"Run {row} has no lab, as it was not built: {cause}") from trial.error
         return trial.lab
 
@@ -190,7 +192,9 @@ class Sweep:
         if together := sum(count for (way, _), count in ways.items() if way == TOGETHER):
             lines.append(f"{_runs(together)} together, under vmap: they share an architecture.")
         alone = [f"{_runs(n)} in turn. {why}" for (way, why), n in ways.items() if way != TOGETHER]
-        failures = Counter(_tell(t.error) for t in trials if t.error and t.status == FAILED)
+        failures = Counter(
+            _describe_error(t.error) for t in trials if t.error and t.status == FAILED
+        )
         errors = [f"{_runs(n)} failed. {error.splitlines()[0]}" for error, n in failures.items()]
         return lines + alone[:MOST_REASONS_SHOWN] + errors[:MOST_REASONS_SHOWN]
 
@@ -208,7 +212,7 @@ class Sweep:
         return sum(ended) / len(ended)
 
     def _charts(self, columns: Sequence[str] = ()) -> list[Chart]:
-        """By default: the training loss, and the figure that ranks the runs."""
+        """By default: the training loss, and the metric that ranks the runs."""
         ranking = self._ranking()
         columns = columns or list(dict.fromkeys(["loss", ranking.name]))
         return [plots.curves(self._trials, column, ranking) for column in columns]
@@ -241,7 +245,7 @@ class Sweep:
 
     def _best(self) -> Trial:
         name, best = self._ranking().name, self._ranked()[0]
-        self._check_figure(name)
+        self._check_metric(name)
         if math.isnan(best.last(name)):
             raise ValueError(
                 f"No run has a result to rank ({self._statuses()}). See .table and .errors."
@@ -255,11 +259,13 @@ class Sweep:
         if name not in self._setting_names():
             raise unknown("setting", name, self._setting_names())
 
-    def _check_figure(self, name: str) -> None:
-        if (names := figure_names(self._trials)) and name not in (*names, "lr"):
-            raise unknown("figure", name, names)
+    def _check_metric(self, name: str) -> None:
+        if (names := metric_names(self._trials)) and name not in (*names, "lr"):
+            raise unknown("metric", name, names)
 
-    def _frame(self, rows: list[tuple[Trial, dict[str, Any]]], names: list[str]) -> pd.DataFrame:
+    def _frame(
+        self, rows: Sequence[tuple[Trial, Mapping[str, object]]], names: list[str]
+    ) -> pd.DataFrame:
         import pandas as pd
 
         return pd.DataFrame(
@@ -269,13 +275,13 @@ class Sweep:
         )
 
 
-def _cell(trial: Trial, name: str) -> Any:
+def _cell(trial: Trial, name: str) -> object:
     """A setting as it is; or as text, if it is an object that would show its address."""
     value = trial.settings.get(name)
     return value if _is_plain(value) else trial.labels[name]
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, (tuple, list)):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, (Real, str))
@@ -289,5 +295,5 @@ def _runs(count: int) -> str:
     return f"{count} run{'s' * (count != 1)}"
 
 
-def _tell(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"

@@ -30,7 +30,7 @@ from labkit.runtime.finite import NonFiniteError
 Tell = Callable[[], None]  # lets a display look at the trials
 
 
-def check_arguments(build: Any, trials: Sequence[Trial]) -> bool:
+def check_arguments(build: object, trials: Sequence[Trial]) -> bool:
     """Refuse a `build` that does not take these settings, and tell whether it takes `seed`."""
     if not callable(build):
         raise TypeError(
@@ -53,7 +53,9 @@ def check_arguments(build: Any, trials: Sequence[Trial]) -> bool:
     return takes_seed
 
 
-def build_all(build: Any, trials: Sequence[Trial], takes_seed: bool, tell: Tell) -> None:
+def build_all(
+    build: Callable[..., object], trials: Sequence[Trial], takes_seed: bool, tell: Tell
+) -> None:
     owners: dict[int, Trial] = {}
     for trial in trials:
         try:
@@ -84,7 +86,7 @@ def train_all(trials: Sequence[Trial], epochs: int, together: bool, tell: Tell) 
             _train_alone(trial, epochs, tell)
 
 
-def _build(build: Any, settings: dict[str, Any], takes_seed: bool) -> Run:
+def _build(build: Callable[..., object], settings: dict[str, Any], takes_seed: bool) -> Run:
     with _seeded(settings.get("seed")):
         lab = build(**{name: v for name, v in settings.items() if takes_seed or name != "seed"})
     if not isinstance(lab, Run):

@@ -1,8 +1,8 @@
-"""The figures of a group. They are added up for all runs at once, and parted only when read."""
+"""The metrics of a group. They are added up for all runs at once, and parted only when read."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ from torch import Tensor
 from labkit.analysis.sweeps.stack import Measured, Stack
 from labkit.runtime.tally import Row, Tally
 
+Numbers = np.ndarray | float
 Rows = dict[str, np.ndarray]  # by column, a value for each run
 
 
-def as_numbers(value: Any) -> Any:
+def as_numbers(value: Tensor | Numbers) -> Numbers:
     return value.numpy(force=True).astype(float) if isinstance(value, Tensor) else value
 
 
@@ -27,8 +28,10 @@ class Tallies:
         self.means: dict[str, np.ndarray] = {}  # [numerator, divisor; runs]
         self.summed: dict[str, bool] = {}
 
-    def add(self, measured: Measured, loss_weights: dict[str, Any], penalty: Tensor | None) -> Rows:
-        """Count a step, and return its own figures, all but the total loss."""
+    def add(
+        self, measured: Measured, loss_weights: Mapping[str, Numbers], penalty: Tensor | None
+    ) -> Rows:
+        """Count a step, and return its own metrics, all but the total loss."""
         stack, row = self.stack, {}
         for name, loss in measured.losses.items():
             value, divisor = as_numbers(loss), as_numbers(measured.divisors[name])
@@ -64,7 +67,7 @@ class Tallies:
         tally._metrics = self.stack.metrics
         return tally.result()
 
-    def _count(self, table: dict[str, np.ndarray], name: str, *parts: Any) -> None:
+    def _count(self, table: dict[str, np.ndarray], name: str, *parts: Numbers) -> None:
         if name not in table:
             table[name] = np.zeros((len(parts), len(self.penalized)))
         for sums, part in zip(table[name], parts):

@@ -20,7 +20,7 @@ TOGETHER, IN_TURN = "vmap", "in turn"
 
 
 class Ranking(NamedTuple):
-    name: str  # of a figure
+    name: str  # of a metric
     sign: int  # 1 if lower is better, else -1
 
 
@@ -44,21 +44,21 @@ class Trial:
         return ", ".join(f"{name}={self.labels[name]}" for name in names if name in self.labels)
 
     def curve(self, name: str) -> np.ndarray:
-        """A figure at the end of each epoch. It is empty if this run has no such figure."""
+        """A metric at the end of each epoch. It is empty if this run has no such metric."""
         return self.epochs.arrays.get(name, np.empty(0))[: self.epochs.length]
 
     def last(self, name: str) -> float:
-        """A run that broke off has no result, however well it began."""
+        """A metric's last value; NaN for a run that broke off, however well it began."""
         curve = self.curve(name)
         return float(curve[-1]) if len(curve) and self.error is None else math.nan
 
 
 def as_trials(runs: Sequence[dict[str, Any]]) -> list[Trial]:
-    """Two values that are spelled alike, as two lambdas are, get a number each."""
+    """A trial for each run. Values that are spelled alike, as lambdas are, get a number each."""
     labels: dict[tuple[str, Hashable], str] = {}
     taken: Counter[tuple[str, str]] = Counter()
 
-    def label(name: str, value: Any) -> str:
+    def label(name: str, value: object) -> str:
         if (name, key := identity(value)) not in labels:
             text = value if isinstance(value, str) else spell(value)
             text = f"{value:.3g}" if isinstance(value, float) else text
@@ -70,16 +70,15 @@ def as_trials(runs: Sequence[dict[str, Any]]) -> list[Trial]:
     return [Trial(run, {name: label(name, value) for name, value in run.items()}) for run in runs]
 
 
-def identity(value: Any) -> Hashable:
-    """Equal for equal settings, also for those that cannot be hashed."""
+def identity(value: object) -> Hashable:
+    """A key that is equal for equal settings, also for those that cannot be hashed."""
     if isinstance(value, (list, tuple, dict)):
         return type(value), *map(identity, value.items() if isinstance(value, dict) else value)
     try:
         hash(value)
     except TypeError:
         return "object", id(value)
-    hashable: Hashable = value
-    return hashable
+    return value
 
 
 def varied(trials: Sequence[Trial]) -> list[str]:
@@ -105,6 +104,6 @@ def places(trials: Sequence[Trial], name: str) -> tuple[list[str], list[int]]:
     return labels, [labels.index(trial.labels[name]) for trial in trials]
 
 
-def figure_names(trials: Sequence[Trial]) -> list[str]:
+def metric_names(trials: Sequence[Trial]) -> list[str]:
     names = dict.fromkeys(name for trial in trials for name in trial.epochs.arrays)
     return [name for name in names if name not in ("lr", "iteration")]

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 import labkit as lk
 from labkit.apps.parsing.arc_standard import is_projective
 from labkit.apps.parsing.beam import NO_ACTION
-from labkit.apps.parsing.objectives import GlobalObjective, LocalObjective, alive_steps, beam_loss
+from labkit.apps.parsing.objectives import (
+    ActionModel,
+    GlobalObjective,
+    LocalObjective,
+    alive_steps,
+    beam_loss,
+)
 from labkit.apps.parsing.parser import Parser
 from labkit.apps.parsing.scores import arcs
 from labkit.apps.parsing.tagger import Tagger
@@ -38,7 +44,7 @@ class SentenceData(lk.Data):
 
     def __init__(
         self,
-        model: Any,
+        model: ActionModel,
         sentences: Sequence[Sentence],
         *,
         validation: Sequence[Sentence] = (),
@@ -81,7 +87,7 @@ class SentenceData(lk.Data):
 
 
 def local_lab(
-    model: nn.Module,
+    model: ActionModel,
     treebank: Treebank,
     *,
     batch_size: int = 32,
@@ -110,7 +116,7 @@ def local_lab(
 
 
 def global_lab(
-    model: nn.Module,
+    model: ActionModel,
     treebank: Treebank,
     *,
     width: int = 8,
@@ -165,7 +171,7 @@ def syntaxnet(lr: float = 0.1) -> dict[str, Any]:
     }
 
 
-def trained(lab: lk.Lab) -> Any:
+def trained(lab: lk.Lab) -> ActionModel:
     """A copy of a lab's parser or tagger with the averaged weights, which the lab evaluates.
 
     This is the one to save, to parse with, and to hand to `global_lab`.
@@ -177,10 +183,10 @@ def trained(lab: lk.Lab) -> Any:
     True
     """
     wrapped_model(lab)
-    return lab.averaged_model().model
+    return cast(ActionModel, lab.averaged_model().model)
 
 
-def wrapped_model(lab: lk.Lab) -> Any:
+def wrapped_model(lab: lk.Lab) -> ActionModel:
     """The parser or tagger that a lab trains."""
     objective = getattr(lab, "model", None)
     if not isinstance(objective, LocalObjective | GlobalObjective):
@@ -196,14 +202,17 @@ def sentence_loss(step: lk.Step) -> Tensor:
     return losses.new_zeros(taken.shape).masked_scatter(taken, losses).sum(1)
 
 
-def decoded(objective: Any, data: Any) -> dict[str, float]:
+def decoded(objective: LocalObjective | GlobalObjective, data: lk.Data) -> dict[str, float]:
     """How well the model does alone, with no gold path to follow."""
     if not isinstance(data, SentenceData):
         raise TypeError("Evaluate on lk.parsing.SentenceData(parser, sentences).")
     return objective.model.evaluate(data.sentences, width=objective.width)
 
 
-def _data(model: nn.Module, treebank: Treebank, batch_size: int, crossing: Crossing) -> lk.Data:
+vars(decoded)["higher_is_better"] = True  # uas, las and tag_accuracy
+
+
+def _data(model: ActionModel, treebank: Treebank, batch_size: int, crossing: Crossing) -> lk.Data:
     if not all(hasattr(model, method) for method in ("encode", "gold", "task", "evaluate")):
         raise TypeError(f"Expected a Parser or a Tagger first, but got a {type(model).__name__}.")
     if not isinstance(treebank, Treebank):
@@ -216,7 +225,7 @@ def _data(model: nn.Module, treebank: Treebank, batch_size: int, crossing: Cross
     )
 
 
-def _defaults(model: nn.Module, parser_lr: float) -> dict[str, Any]:
+def _defaults(model: ActionModel, parser_lr: float) -> dict[str, Any]:
     """What did best on the dev set of English-EWT; a tagger's table needs none of that care."""
     if isinstance(model, Tagger):
         return {"updater": lk.Adam(0.1)}

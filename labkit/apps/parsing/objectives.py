@@ -6,14 +6,16 @@ the gold actions as one more input.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 import labkit as lk
 from labkit.apps.parsing.beam import Beam, global_loss
+from labkit.apps.parsing.parser import Parser
 from labkit.apps.parsing.search import beam_search, check_search, gold_scores
+from labkit.apps.parsing.tagger import Tagger
+
+ActionModel = Parser | Tagger
 
 
 class LocalObjective(nn.Module):
@@ -29,9 +31,9 @@ class LocalObjective(nn.Module):
 
     width = 1  # a local model is evaluated greedily
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: ActionModel) -> None:
         super().__init__()
-        self.model: Any = model
+        self.model = model
         self.training = model.training  # a lab trains a model that is wholly in eval mode
 
     def forward(self, actions: Tensor, **inputs: Tensor) -> Tensor:
@@ -55,7 +57,7 @@ class GlobalObjective(nn.Module):
 
     def __init__(
         self,
-        model: nn.Module,
+        model: ActionModel,
         *,
         width: int = 8,
         restart: bool = True,
@@ -63,7 +65,7 @@ class GlobalObjective(nn.Module):
     ) -> None:
         super().__init__()
         check_search(width, max_steps, training=True)
-        self.model: Any = model
+        self.model = model
         self.training = model.training  # a lab trains a model that is wholly in eval mode
         self.width, self.restart, self.max_steps = width, restart, max_steps
 

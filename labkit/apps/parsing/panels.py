@@ -7,7 +7,7 @@ row of the validation data; unless told, they follow one short sentence of that.
 from __future__ import annotations
 
 from numbers import Integral
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,11 @@ from labkit.apps.parsing.labs import SentenceData, wrapped_model
 from labkit.apps.parsing.objectives import GlobalObjective
 from labkit.apps.parsing.parser import Parser, evaluating
 from labkit.charts import Chart, Line, Links, Points, Text
+from labkit.charts.marks import Mark
 from labkit.data.conllu import Sentence
+
+if TYPE_CHECKING:
+    from ipywidgets import Widget
 
 SHORT = 10  # words
 MOST_SLOTS = 16  # of a wider beam, the lattice shows the best
@@ -70,7 +74,7 @@ def _lattice_chart(beam: Beam, names: tuple[str, ...], text: str) -> Chart:
         ]
         return Points(nodes.step[which], rank[which], names=hover, **style)
 
-    marks: list[Any] = [
+    marks: list[Mark] = [
         links(rival, color="gray", width=1, opacity=0.6),
         links(gold, color="green", width=3),
         points(rival, color="gray", size=5, label="other paths"),
@@ -124,8 +128,8 @@ def transitions(
     return [state_chart(parser.system, sentence, actions, step)]
 
 
-def transition_slider(lab: lk.Lab, sentence: Sentence | int | None = None) -> Any:
-    """A widget that walks through the parse of a sentence, one transition at a time.
+def transition_slider(lab: lk.Lab, sentence: Sentence | int | None = None) -> Widget:
+    """A widget that steps through the parse of a sentence, one transition at a time.
 
     >>> treebank = lk.datasets.treebank()
     >>> lab = lk.parsing.local_lab(lk.parsing.Parser(treebank.train, hidden=8), treebank)
@@ -146,7 +150,7 @@ def transition_slider(lab: lk.Lab, sentence: Sentence | int | None = None) -> An
     slider = ipywidgets.IntSlider(max=len(actions), description="transition")
     canvas = Canvas()
 
-    def draw(change: Any = None) -> None:
+    def draw(change: object = None) -> None:
         canvas.draw(state_chart(parser.system, sentence, actions, slider.value))
 
     slider.observe(draw, "value")
@@ -181,7 +185,7 @@ def survival(lab: lk.Lab) -> list[Chart]:
         return [Chart(title, note="Only global training has a beam for gold to fall from.")]
     if "alive_steps" not in history.names:
         return [Chart(title, note="Train a step to see how long gold stays in the beam.")]
-    marks: list[Any] = [Line(history.values("alive_steps"), label="batch", width=1, opacity=0.5)]
+    marks: list[Mark] = [Line(history.values("alive_steps"), label="batch", width=1, opacity=0.5)]
     for name, label in (("alive_steps", "epoch"), ("val_alive_steps", "validation")):
         if name in history.epoch_names:
             ends = history.epoch_values("iteration")

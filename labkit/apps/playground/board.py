@@ -1,25 +1,27 @@
 """The playground in a notebook: its rows of controls around the network and the plane."""
 
 from asyncio import TimerHandle
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
 
 import ipywidgets
 
 from labkit.apps.playground.choices import FEATURES, OWN
 from labkit.apps.playground.controls import (
+    Changes,
     CodeView,
+    ControlBoard,
     Echo,
     Editor,
     LayerRow,
+    Playing,
     ShapeRow,
     button,
     choice_controls,
 )
-from labkit.apps.playground.diagram import Piece
+from labkit.apps.playground.pictures import Piece
 from labkit.charts import Chart
 from labkit.engine.patterns import unknown
-from labkit.ui.widgets.board import Board, set_shown, styled
+from labkit.ui.widgets.board import set_shown, styled
 from labkit.ui.widgets.canvas import Pointer
 from labkit.ui.widgets.settings import Settings
 from labkit.ui.widgets.stages import StageStrip
@@ -35,10 +37,10 @@ PARTS = ("preset", "data", *DATA, *NETWORK, "layers", *TRAINING, "timeline", "st
 BUTTONS = {"timeline": "Back", "stages": "Next stage"}  # hidden along with their part
 
 
-class PlaygroundBoard(Board):
-    """`chosen` is the unit or link that was clicked last."""
+class PlaygroundBoard(ControlBoard):
+    """The playground's widgets."""
 
-    def __init__(self, playground: Any, hide: Any = ()) -> None:
+    def __init__(self, playground: Playing, hide: str | Iterable[str] = ()) -> None:
         hide = [hide] if isinstance(hide, str) else list(hide)
         for name in hide:
             if name not in PARTS:
@@ -48,7 +50,7 @@ class PlaygroundBoard(Board):
         self.playground = playground
         self.chosen: Piece | None = None
         self._frame: TimerHandle | None = None
-        self._pictured: tuple[Any, list[Chart]] = (None, [])
+        self._pictured: tuple[object, list[Chart]] = (None, [])
         self.controls = choice_controls(self)
         self.keep_fresh(self._refresh_controls)
         self.shapes, self.layers, self.editor = ShapeRow(self), LayerRow(self), Editor(self)
@@ -112,18 +114,18 @@ class PlaygroundBoard(Board):
     def __repr__(self) -> str:
         return "Playground()"
 
-    def change(self, changes: Callable[[Any], dict[str, Any]]) -> None:
+    def change(self, changes: Changes) -> None:
         """Queue changes. They are worked out from the choices only then, so quick clicks add up."""
         if not self.lab._fitting:
             self.do(lambda lab: self.playground.set(**changes(self.playground._choices)))
 
     def follow(self) -> None:
-        """The playground has a new lab."""
+        """Attach to the playground's new lab."""
         self.chosen = None
         self.attach(self.playground.lab)
 
     def charts(self) -> list[Chart]:
-        """The same list while the lab has not moved, so that the picture is not drawn again."""
+        """The charts: the same list while the lab has not moved, to save drawing them again."""
         lab, history = self.lab, self.lab.history
         weights = [parameter.tolist() for parameter in lab.model.parameters()]
         if self._pictured[0] != (state := (lab, lab.iteration, history.length, weights)):
@@ -131,7 +133,7 @@ class PlaygroundBoard(Board):
         return self._pictured[1]
 
     def close(self) -> None:
-        """With the last display of its lab gone, nobody could press Pause."""
+        """Close the board, and pause the lab if no other display could."""
         if not getattr(self, "closed", True):
             super().close()
             if self._frame:
@@ -144,7 +146,7 @@ class PlaygroundBoard(Board):
         self._plan_frame()
 
     def _plan_frame(self) -> None:
-        """Here the pictures matter more than the speed, so they may take a third of the time."""
+        """Schedule the next frame. Here the pictures may take a third of the time."""
         if self.lab.playing and self._frame is None:
             cost = self.network.job.cost + self.plane.job.cost
             self._frame = self._commands.later(max(FRAME_SECONDS, 2 * cost), self._draw_frame)
@@ -159,10 +161,10 @@ class PlaygroundBoard(Board):
             self.echo.sent += 1
         self._plan_frame()
 
-    def _next(self, seed: str) -> Callable[[Any], dict[str, Any]]:
+    def _next(self, seed: str) -> Changes:
         return lambda choices: {seed: getattr(choices, seed) + 1}
 
-    def _checkbox(self, description: str, value: bool) -> Any:
+    def _checkbox(self, description: str, value: bool) -> ipywidgets.Checkbox:
         box = ipywidgets.Checkbox(value, description=description, indent=False)
         box.observe(lambda _: self.do(lambda lab: None), "value")
         return box
@@ -177,17 +179,17 @@ class PlaygroundBoard(Board):
         self.new_data.description = "New split" if choices.data == OWN else "New data"
         set_shown(self.new_data, choices.data != OWN or bool(choices.validation))
 
-    def _network(self, lab: Any) -> Chart:
+    def _network(self, lab: object) -> Chart:
         return self.playground._diagram.chart(self.chosen, title="")
 
-    def _plane(self, lab: Any) -> Chart:
+    def _plane(self, lab: object) -> Chart:
         unit = self.chosen if self.chosen and self.chosen.source is None else None
         return self.playground._plane.chart(
             unit, held_out=self.held_out.value, hard=self.hard.value
         )
 
     def _clicked(self, pointer: Pointer) -> None:
-        def choose(lab: Any) -> None:
+        def choose(lab: object) -> None:
             piece = self.playground._diagram.pieces.get(pointer.name)
             if piece and piece.layer == 0:
                 features = set(self.playground._choices.features) ^ {list(FEATURES)[piece.index]}
@@ -195,11 +197,11 @@ class PlaygroundBoard(Board):
                 return
             self.chosen = None if piece == self.chosen else piece
             if self.chosen and self.chosen.source is not None:
-                lab.pause()  # a number that keeps changing cannot be typed over
+                self.lab.pause()  # a number that keeps changing cannot be typed over
 
         if not self.lab._fitting:
             self.do(choose)
 
 
-def _row(children: list[Any], *classes: str) -> Any:
+def _row(children: list[ipywidgets.Widget], *classes: str) -> ipywidgets.HBox:
     return styled(ipywidgets.HBox(children), *classes)

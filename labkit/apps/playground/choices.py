@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -53,7 +53,7 @@ TRAINING = {
     "batch_size": 10,
 }
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, dict[str, object]] = {
     "circle": {},
     "good features": {"features": ("x1^2", "x2^2"), "layers": ()},
     "xor": {"data": "xor", "layers": (4,), "activation": "relu"},
@@ -131,13 +131,13 @@ class Choices:
         vars(self).update(tidied)
 
 
-def _one_of(names: Collection[str], kind: str, given: Any) -> str:
+def _one_of(names: Collection[str], kind: str, given: object) -> str:
     if not isinstance(given, str) or given.lower() not in names:
         raise unknown(kind, given, names)
     return given.lower()
 
 
-def _share(given: Any, name: str) -> float:
+def _share(given: object, name: str) -> float:
     if not isinstance(given, Real) or not 0 <= float(given) < 1:
         raise ValueError(f"{name} must be a number from 0 to below 1, not {given!r}.")
     return float(given)

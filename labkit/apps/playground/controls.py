@@ -2,14 +2,15 @@
 
 import html
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib.resources import files
-from typing import Any
+from typing import Protocol
 from urllib.parse import quote
 
 import anywidget
 import ipywidgets
+import torch
 import traitlets
 
 from labkit.apps.playground.choices import (
@@ -22,11 +23,15 @@ from labkit.apps.playground.choices import (
     SHAPES,
     Choices,
 )
-from labkit.apps.playground.diagram import MARGIN, WIDTH
+from labkit.apps.playground.diagram import MARGIN, WIDTH, Diagram
+from labkit.apps.playground.own_data import OwnData
+from labkit.apps.playground.pictures import Curves, Piece, Plane
+from labkit.charts import Chart
 from labkit.charts.colors import COLORS
-from labkit.ui.widgets.board import set_class, set_shown, styled
+from labkit.lab import Lab
+from labkit.ui.widgets.board import Board, set_class, set_shown, styled
 from labkit.ui.widgets.notebook import describe
-from labkit.ui.widgets.settings import Choice, Control
+from labkit.ui.widgets.settings import Choice, Control, Option
 
 NOISES = [step / 20 for step in range(11)]
 SHARES = [step / 10 for step in range(1, 10)]
@@ -39,25 +44,56 @@ HINTS = {
     "that is blue here, and fall with one that is orange.",
     "updates": "The links show this step's <b>updates</b>, which are about to be subtracted.",
 }
+Changes = Callable[[Choices], Mapping[str, object]]
 
 
-def button(board: Any, text: str, tooltip: str, changes: Callable[[Choices], Any]) -> Any:
+class Playing(Protocol):
+    """What the widgets use of a `Playground`."""
+
+    _choices: Choices
+    _own: OwnData | None
+    _plane: Plane
+    _diagram: Diagram
+    _curves: Curves
+
+    @property
+    def lab(self) -> Lab: ...
+
+    @property
+    def code(self) -> str: ...
+
+    def set(self, **changes: object) -> None: ...
+
+    def charts(self) -> list[Chart]: ...
+
+
+class ControlBoard(Board):
+    """The board that these controls belong to. `chosen` is the unit or link last clicked."""
+
+    playground: Playing
+    chosen: Piece | None
+
+    def change(self, changes: Changes) -> None:
+        raise NotImplementedError
+
+
+def button(board: ControlBoard, text: str, tooltip: str, changes: Changes) -> ipywidgets.Button:
     made = ipywidgets.Button(description=text, tooltip=tooltip)
     made.on_click(lambda _: board.change(changes))
     return made
 
 
-def choice_controls(board: Any) -> dict[str, Control]:
+def choice_controls(board: ControlBoard) -> dict[str, Control]:
     playground = board.playground
 
-    def control(name: str, label: str, values: Any, zero: str = "off") -> Choice:
-        def read(lab: Any) -> Any:
+    def control(name: str, label: str, values: Iterable[Option], zero: str = "off") -> Choice:
+        def read(_: object) -> Option:
             choices = playground._choices
             if name == "noise" and choices.data == OWN:
                 return None
             return AS_GIVEN if (value := getattr(choices, name)) is None else value
 
-        def write(lab: Any, value: Any) -> None:
+        def write(_: object, value: Option) -> None:
             playground.set(**{name: None if value == AS_GIVEN else value})
 
         return Choice(board, label, values, read, write, zero)
@@ -92,21 +128,21 @@ def _preset_of(choices: Choices) -> str:
 class Column(Choice):
     """The column of the user's data that is on one axis."""
 
-    def __init__(self, board: Any, axis: int) -> None:
+    def __init__(self, board: ControlBoard, axis: int) -> None:
         super().__init__(board, ("x₁", "x₂")[axis], [], self._read, self._write)
         self.playground, self.axis = board.playground, axis
         self.widget.add_class("lk-column")
 
-    def _read(self, lab: Any) -> str | None:
+    def _read(self, _: object) -> str | None:
         choices = self.playground._choices
-        if choices.data != OWN:
+        if choices.data != OWN or (own := self.playground._own) is None:
             return None
-        if self.values != (names := list(self.playground._own.columns)):
+        if self.values != (names := list(own.columns)):
             self.values, self._shown = names, ()
         return choices.columns[self.axis]
 
-    def _write(self, lab: Any, name: str) -> None:
-        """Choosing the column of the other axis swaps the two."""
+    def _write(self, _: object, name: str) -> None:
+        """Put a column on this axis. Choosing that of the other axis swaps the two."""
         columns = list(self.playground._choices.columns)
         if name in columns:
             columns.reverse()
@@ -117,14 +153,14 @@ class Column(Choice):
 class ShapeRow(ipywidgets.HBox):
     """A button with a small picture for each shape, and one for the user's data."""
 
-    def __init__(self, board: Any) -> None:
+    def __init__(self, board: ControlBoard) -> None:
         self.board, self.buttons = board, {}
         for name in (*SHAPES, OWN):
             changes = partial(lambda name, choices: {"data": name}, name)
             self.buttons[name] = styled(button(board, name, "", changes), f"lk-shape-{name}")
         super().__init__(list(self.buttons.values()))
         self.add_class("lk-shapes")
-        self._shown: Any = None
+        self._shown: object = None
         board.keep_fresh(self._refresh)
 
     def _refresh(self) -> None:
@@ -140,8 +176,10 @@ class ShapeRow(ipywidgets.HBox):
 class Counter(ipywidgets.HBox):
     """A number between a minus and a plus. `changed(choices, by)` gives the new layers."""
 
-    def __init__(self, board: Any, what: str, changed: Callable[[list[int], int], Any]) -> None:
-        def changes(by: int, choices: Choices) -> dict[str, Any]:
+    def __init__(
+        self, board: ControlBoard, what: str, changed: Callable[[list[int], int], list[int]]
+    ) -> None:
+        def changes(by: int, choices: Choices) -> dict[str, object]:
             return {"layers": changed(list(choices.layers), by)}
 
         self.fewer = button(board, "−", f"Remove {what}", partial(changes, -1))
@@ -157,7 +195,7 @@ class Counter(ipywidgets.HBox):
 class LayerRow(ipywidgets.HBox):
     """A heading over each column of the diagram. Place `counter` too: it counts the layers."""
 
-    def __init__(self, board: Any) -> None:
+    def __init__(self, board: ControlBoard) -> None:
         self.board = board
         self.counter = styled(Counter(board, "a hidden layer", _deeper), "lk-depth")
         self.units = [
@@ -167,7 +205,7 @@ class LayerRow(ipywidgets.HBox):
         super().__init__([ipywidgets.HTML("inputs"), *self.units, ipywidgets.HTML("output")])
         self.add_class("lk-layers")
         self.layout.padding = f"0 0 0 {MARGIN / WIDTH:.1%}"
-        self._shown: Any = None
+        self._shown: object = None
         board.keep_fresh(self._refresh)
 
     def _refresh(self) -> None:
@@ -205,7 +243,7 @@ class Number(Control):
 class Editor(ipywidgets.HBox):
     """The chosen link's weight or the chosen unit's bias; with nothing chosen, a hint."""
 
-    def __init__(self, board: Any) -> None:
+    def __init__(self, board: ControlBoard) -> None:
         self.board = board
         self.caption = ipywidgets.HTML()
         slider = ipywidgets.FloatSlider(min=-3, max=3, step=0.05, readout=False)
@@ -218,17 +256,18 @@ class Editor(ipywidgets.HBox):
         self.add_class("lk-editor")
         board.keep_fresh(self._refresh)
 
-    def _read(self, lab: Any) -> float | None:
+    def _read(self, _: object) -> float | None:
         piece = self.board.chosen
         return piece and round(float(self.board.playground._diagram.number(piece)), 3)
 
-    def _write(self, lab: Any, value: float) -> None:
+    def _write(self, _: object, value: float) -> None:
+        lab = self.board.playground.lab
         if piece := self.board.chosen:
             number = self.board.playground._diagram.number(piece)
             if not number.new_tensor(value, dtype=None).isfinite():
                 raise ValueError(f"A weight must be a finite number, not {value}.")
             number.fill_(value)
-            lab.predict(lab.data.x[:1])  # the lab notices an edit at its next call, and marks it
+            lab.predict(torch.zeros(1, 2))  # the lab notices an edit at its next call
 
     def _refresh(self) -> None:
         piece = self.board.chosen
@@ -277,19 +316,19 @@ class CodeView(anywidget.AnyWidget):
     _css = "\n".join([_static("playground.css"), *map(_shape_style, SHAPES)])
     text = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, board: Any) -> None:
+    def __init__(self, board: ControlBoard) -> None:
         super().__init__()
         self.board, self.opened = board, False
         self.button = ipywidgets.Button(description="Code", tooltip="Show this set-up as Python")
         self.button.on_click(lambda _: board.do(self._toggle))
-        self._written: Any = None
+        self._written: object = None
         set_shown(self, False)
         board.keep_fresh(self._refresh, wanted=lambda: self.opened)
 
     def __repr__(self) -> str:
         return "CodeView()"
 
-    def _toggle(self, lab: Any) -> None:
+    def _toggle(self, _: object) -> None:
         self.opened = not self.opened
         set_shown(self, self.opened)
         set_class(self.button, "lk-chosen", self.opened)

@@ -1,15 +1,13 @@
 """The network as a chart: a heat map for each unit, and a link for each weight."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import numpy as np
 import torch
 from torch import nn
 
 from labkit.apps.playground.choices import FEATURES
-from labkit.apps.playground.pictures import Plane, color_limit
+from labkit.apps.playground.pictures import Piece, Plane, color_limit
 from labkit.charts import Chart, Image, Links, Text
+from labkit.charts.marks import Mark
 
 CELLS = 24
 WIDTH, HEIGHT = 11.0, 8.0  # eight units fit in a column at their full size
@@ -20,21 +18,8 @@ SIDE = 0.8
 FIELDS = {"changes": None, "updates": "updates", "gradients": "gradients"}
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A unit, or with `source` the link into it from that unit of the layer before.
-
-    Layer 0 holds the features. Its `index` counts all of them, whether they are on or off.
-    """
-
-    name: str
-    layer: int
-    index: int
-    source: int | None = None
-
-
 class Diagram:
-    """Where everything goes. `pieces` tells what a name under the pointer stands for."""
+    """The layout of the network. `pieces` tells what a name under the pointer stands for."""
 
     def __init__(self, plane: Plane) -> None:
         self.plane, self.lab = plane, plane.lab
@@ -62,7 +47,7 @@ class Diagram:
         self.pieces = {piece.name: piece for piece in sum(self.units, self.links)}
         self._ends = np.array([[*self._edge(a, 1), *self._edge(b, -1)] for a, b, _ in pairs]).T
         every = model.features.compute(plane.grid(CELLS)).T.reshape(-1, CELLS, CELLS).numpy()
-        self._features: list[Any] = [
+        self._features: list[Mark] = [
             self._square(unit, values, color_limit(values), opacity=1 if on else 0.2)
             for unit, values, on in zip(self.units[0], every, self._on)
         ]
@@ -83,7 +68,7 @@ class Diagram:
         return next((name for field, name in FIELDS.items() if field in filled), None) or "weights"
 
     def chart(self, chosen: Piece | None = None, *, title: str = "Network") -> Chart:
-        marks: list[Any] = [self._link_marks(), *self._features]
+        marks: list[Mark] = [self._link_marks(), *self._features]
         maps = self.plane.maps(CELLS)
         for column, layer in zip(self.units[1:], maps[1:]):
             for unit, values in zip(column, layer):

@@ -40,7 +40,7 @@ class Features(nn.Module):
 
 
 def outputs_for(data: Data) -> int:
-    """Two classes need only one score: how much more likely the second is."""
+    """The number of outputs. Two classes need only one score."""
     return len(data.classes) if len(data.classes or ()) > 2 else 1
 
 
@@ -51,10 +51,10 @@ def objective_for(data: Data) -> dict[str, Any]:
     return {"loss": loss, "metrics": ["accuracy"]}
 
 
-def plan(choices: Choices, outputs: int) -> list[tuple[str, type[nn.Module], tuple[Any, ...]]]:
+def plan(choices: Choices, outputs: int) -> list[tuple[str, type[nn.Module], tuple[float, ...]]]:
     """The name, class and arguments of each layer after the features."""
     sizes = [len(choices.features), *choices.layers]
-    layers: list[Any] = []
+    layers: list[tuple[str, type[nn.Module], tuple[float, ...]]] = []
     for number, pair in enumerate(zip(sizes, sizes[1:]), start=1):
         layers.append((f"hidden{number}", nn.Linear, pair))
         layers.append((f"activation{number}", ACTIVATIONS[choices.activation], ()))

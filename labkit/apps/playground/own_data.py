@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from labkit.data.data import Data
 from labkit.data.naming import with_names
 from labkit.engine.patterns import unknown
 
-SPREAD = 2.5  # the standard deviation that a column is given: about that of the built-in shapes
+STD = 2.5  # the standard deviation that a column is given: about that of the built-in shapes
 
 
 class OwnData:
@@ -22,7 +22,7 @@ class OwnData:
     `y` holds class numbers (rows,) if there are `classes`, and else standardized values (rows, 1).
     """
 
-    def __init__(self, given: Any, target: Any = None) -> None:
+    def __init__(self, given: object, target: str | None = None) -> None:
         data = _as_data(given, target)
         parts = [part for part in (data, data.validation) if part is not None]
         for part in parts:
@@ -74,14 +74,14 @@ class OwnData:
     def scaling(self, columns: Sequence[str]) -> tuple[list[float], list[float]]:
         """The centre and the unit of each column, with no more digits than matter."""
         x = self.x(columns)[: self.trained].double()
-        units = [float(f"{spread / SPREAD:.3g}") or 1.0 for spread in x.std(dim=0).tolist()]
+        units = [float(f"{std / STD:.3g}") or 1.0 for std in x.std(dim=0).tolist()]
         digits = [2 - math.floor(math.log10(unit)) for unit in units]
         return list(map(round, x.mean(dim=0).tolist(), digits)), units
 
     def data(self, columns: Sequence[str], validation: float | None, seed: int, size: int) -> Data:
         x, weights = self.x(columns), self.sample_weight
-        options: dict[str, Any] = {"batch_size": size, "shuffle": self.shuffle, "split_seed": seed}
-        data = Data(x, self.y, sample_weight=weights, validation=validation, **options)
+        split = partial(Data, batch_size=size, shuffle=self.shuffle, split_seed=seed)
+        data = split(x, self.y, sample_weight=weights, validation=validation)
         if validation is None and self.is_split:
             held_out = data.take(slice(self.trained, None))
             data = data.take(slice(self.trained))
@@ -89,7 +89,7 @@ class OwnData:
         return with_names(data, features=columns, classes=self.classes)
 
 
-def _as_data(given: Any, target: Any) -> Data:
+def _as_data(given: object, target: str | None) -> Data:
     if target is not None:
         if isinstance(given, Data | tuple):
             raise ValueError("target names a column of a table. This data already has its targets.")
@@ -124,7 +124,7 @@ def _check_shapes(part: Data, data: Data) -> None:
         raise ValueError("The playground has no masks. Pass only the rows that count: data.take().")
 
 
-def _in_own_units(values: np.ndarray, name: str, parts: Sequence[Any]) -> np.ndarray:
+def _in_own_units(values: np.ndarray, name: str, parts: Sequence[Data]) -> np.ndarray:
     """A table's column as it was before scaling. Its gaps stay filled."""
     if not all(part.table is not None and name in part.table for part in parts):
         return values
@@ -136,8 +136,8 @@ def _in_own_units(values: np.ndarray, name: str, parts: Sequence[Any]) -> np.nda
     return np.where(known, raw, np.interp(values, values[known][order], raw[known][order]))
 
 
-def _targets(y: Tensor, classes: Any, trained: int) -> tuple[Tensor, list[str]]:
-    """Whole numbers are classes, and so is whatever has names for its classes."""
+def _targets(y: Tensor, classes: Sequence[object] | None, trained: int) -> tuple[Tensor, list[str]]:
+    """The targets and their class names. Whole numbers are classes, as is what has names."""
     if y.is_floating_point() and not classes:
         known = y[:trained].double()
         return ((y - known.mean()) / (known.std(correction=0) or 1)).float()[:, None], []

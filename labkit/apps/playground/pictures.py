@@ -1,13 +1,16 @@
 """The plane with its points and what the network makes of it, and the loss curves."""
 
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from labkit.charts import Chart, Image, Line, Points, Rule, Thinner, contours
+from labkit.charts.marks import Mark
+from labkit.data.data import Data
+from labkit.lab import Lab
 
 REACH = 6.0  # the built-in shapes lie within this distance of both axes
 CELLS, FINE_CELLS = 60, 150
@@ -15,10 +18,24 @@ MOST_POINTS = 1500
 MOST_EDITS = 12
 
 
+@dataclass(frozen=True)
+class Piece:
+    """A unit, or with `source` the link into it from that unit of the layer before.
+
+    Layer 0 holds the features. Its `index` counts all of them, whether they are on or off.
+    """
+
+    name: str
+    layer: int
+    index: int
+    source: int | None = None
+
+
 class Plane:
     """A lab's points, and the part of the plane that they lie in."""
 
-    def __init__(self, lab: Any, built_in: bool) -> None:
+    def __init__(self, lab: Lab, built_in: bool) -> None:
+        assert lab.data is not None
         self.lab, self.data, self.built_in = lab, lab.data, built_in
         self.classes = self.data.classes or []
         # A value is blue above zero and orange below, and so are the second and the first class.
@@ -59,21 +76,24 @@ class Plane:
                 found["output"] = values.softmax(dim=1) if many else (values / 2).tanh()
         return [one.T.reshape(-1, cells, cells).float().cpu().numpy() for one in found.values()]
 
-    def chart(self, unit: Any = None, *, held_out: bool = True, hard: bool = False) -> Chart:
+    def chart(
+        self, unit: Piece | None = None, *, held_out: bool = True, hard: bool = False
+    ) -> Chart:
         """The prediction, or what one unit of the diagram gives, under the points."""
         classes = len(self.classes) > 2 and unit is None
         maps = self.maps(FINE_CELLS if hard or classes else CELLS)
         values = maps[-1][0] if unit is None else maps[unit.layer][unit.index]
         limit = self.limit if unit is None else color_limit(values)
-        style: dict[str, Any] = {"x": self.x, "y": self.y, "opacity": 0.25 if classes else 0.5}
+        image = partial(Image, x=self.x, y=self.y, opacity=0.25 if classes else 0.5)
         if classes:
-            marks: list[Any] = [Image(maps[-1].argmax(0), scale="classes", **style)]
+            marks: list[Mark] = [image(maps[-1].argmax(0), scale="classes")]
         else:
-            style |= {"scale": "diverging", "limits": (-limit, limit), "smooth": not hard}
-            style["label"] = "" if self.classes and unit is None else "value"
-            marks = [Image(limit * np.sign(values) if hard else values, **style)]
+            label = "" if self.classes and unit is None else "value"
+            values, limits = limit * np.sign(values) if hard else values, (-limit, limit)
+            heat = image(values, scale="diverging", limits=limits, smooth=not hard, label=label)
+            marks = [heat]
             if self.classes and unit is None and not hard:
-                marks.append(contours(marks[0], levels=[0], opacity=0.45))
+                marks.append(contours(heat, levels=[0], opacity=0.45))
         marks += self._training_marks + self._held_out_marks * held_out + self._batch_marks()
         across, up = ("x₁", "x₂") if self.built_in else self._axis_names
         return Chart(
@@ -89,7 +109,7 @@ class Plane:
 
     @property
     def _axis_names(self) -> list[str]:
-        names = zip(("x₁", "x₂"), self.data.features)
+        names = zip(("x₁", "x₂"), self.data.features or ())
         return [axis if name in ("x1", "x2") else f"{axis}: {name}" for axis, name in names]
 
     @cached_property
@@ -100,20 +120,19 @@ class Plane:
     def _held_out_marks(self) -> list[Points]:
         return self._points(self.data.validation, hollow=True) if self.data.validation else []
 
-    def _points(self, data: Any, hollow: bool) -> list[Points]:
+    def _points(self, data: Data, hollow: bool) -> list[Points]:
         rows = torch.linspace(0, len(data) - 1, min(len(data), MOST_POINTS)).long()
         x, y = data.x[rows], data.y[rows].reshape(-1)
-        style: dict[str, Any] = {"size": 4.5 if hollow else 6, "hollow": hollow}
+        dots = partial(Points, size=4.5 if hollow else 6, hollow=hollow)
         if not self.classes:
-            style |= {"values": y, "scale": "diverging", "limits": (-self.limit, self.limit)}
+            shaded = dots(*x.T, values=y, scale="diverging", limits=(-self.limit, self.limit))
             # The ring keeps a point in sight where the prediction has the same colour.
-            ring = [Points(*x.T, size=7.5, color="gray", opacity=0.45)]
-            marks = [*ring, Points(*x.T, **style)]
+            marks = [Points(*x.T, size=7.5, color="gray", opacity=0.45), shaded]
         else:
             marks = []
             for number, (name, color) in enumerate(zip(self.classes, self.colors)):
                 label = "" if hollow else f"class {name}" if name.isdigit() else name
-                marks.append(Points(*x[y == number].T, color=color, label=label, **style))
+                marks.append(dots(*x[y == number].T, color=color, label=label))
         key = Points(np.nan, 0, color="gray", hollow=True, label="held out")  # for the legend alone
         return marks + [key] * hollow
 
@@ -132,14 +151,14 @@ def color_limit(values: np.ndarray) -> float:
 class Curves:
     """The loss on the training and the held-out points, over the whole recorded run."""
 
-    def __init__(self, lab: Any) -> None:
+    def __init__(self, lab: Lab) -> None:
         self.lab = lab
         self._thinners = {name: Thinner(points=300) for name in ("steps", "loss", "val_loss")}
 
     def chart(self) -> Chart:
         lab, history = self.lab, self.lab.history
         ends = history.epoch_values("iteration", future=True)
-        marks: list[Any] = []
+        marks: list[Mark] = []
         for name, label, color in (("loss", "training", "ink"), ("val_loss", "held out", "green")):
             if len(ends) > 1 and name in history.epoch_names:
                 values = history.epoch_values(name, future=True)

@@ -1,5 +1,6 @@
 """The playground without its widgets: the choices, and the lab that they make."""
 
+from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from labkit.apps.playground.diagram import Diagram
 from labkit.apps.playground.network import build_lab
 from labkit.apps.playground.own_data import OwnData
 from labkit.apps.playground.pictures import Curves, Plane
-from labkit.apps.playground.showing import Showable
+from labkit.apps.playground.showing import Follower, Showable
 from labkit.charts import Chart, Plottable
 from labkit.engine.formula import spell
 from labkit.engine.patterns import unknown
@@ -18,7 +19,7 @@ CHOICES = [field.name for field in fields(Choices)]
 
 
 def playground(
-    data: Any = None, *, preset: str | None = None, target: Any = None, **settings: Any
+    data: object = None, *, preset: str | None = None, target: str | None = None, **settings: object
 ) -> "Playground":
     """A small network on points in the plane, to build and train by clicking.
 
@@ -52,11 +53,12 @@ class Playground(Showable, Plottable):
     Playground('xor', features=['x1', 'x2'], layers=[4], activation='relu')
     """
 
-    def __init__(self, data: Any = None, **settings: Any) -> None:
+    _lab: Lab  # made by the first `set`
+
+    def __init__(self, data: object = None, **settings: object) -> None:
         super().__init__()
         self._choices = Choices()
         self._own: OwnData | None = None
-        self._lab: Any = None
         self.set(**({} if data is None else {"data": data}), **settings)
 
     @property
@@ -101,9 +103,9 @@ class Playground(Showable, Plottable):
             if name not in (known := ["preset", "target", *CHOICES, "lr", *TRAINING]):
                 raise unknown("setting", name, known)
         preset, target = changes.pop("preset", None), changes.pop("target", None)
-        fresh = self._lab is None or preset is not None
+        fresh = not hasattr(self, "_lab") or preset is not None
         choices = Choices() if fresh else self._choices
-        kept = TRAINING if fresh else {name: self._lab.settings[name] for name in TRAINING}
+        inherited = TRAINING if fresh else {name: self._lab.settings[name] for name in TRAINING}
         if preset is not None and (not isinstance(preset, str) or preset not in PRESETS):
             raise unknown("preset", preset, PRESETS)
         own, changes = self._read_data(changes, target)
@@ -114,7 +116,7 @@ class Playground(Showable, Plottable):
             self._lab.set(**training)
             return
         rate = training.pop("lr", None)
-        lab = build_lab(choices, own, kept | training)
+        lab = build_lab(choices, own, inherited | training)
         if rate is not None:  # built again, since a rate that is given at the start is no edit
             lab.set(lr=rate)
             lab = build_lab(choices, own, {name: lab.settings[name] for name in TRAINING})
@@ -131,7 +133,7 @@ class Playground(Showable, Plottable):
             chart.width, chart.height = width, 1.3
         return charts
 
-    def show(self, *, hide: Any = ()) -> Any:
+    def show(self, *, hide: str | Iterable[str] = ()) -> Follower:
         """The playground as a widget, without the parts that are named in `hide`.
 
         The parts are "preset", "data", "columns", "noise", "validation", "activation", "dropout",
@@ -164,7 +166,9 @@ class Playground(Showable, Plottable):
         ]
         return f"Playground({self._choices.data!r}, {', '.join(shown)})"
 
-    def _read_data(self, changes: dict[str, Any], target: Any) -> tuple[Any, dict[str, Any]]:
+    def _read_data(
+        self, changes: dict[str, Any], target: str | None
+    ) -> tuple[OwnData | None, dict[str, Any]]:
         """The user's data, and the changes with a name in its place."""
         given = changes.get("data")
         if given is None and target is not None:
@@ -181,7 +185,7 @@ class Playground(Showable, Plottable):
         return own, brought | changes | {"data": OWN}
 
     def _replace(self, choices: Choices, own: OwnData | None, lab: Lab) -> None:
-        playing = self._lab is not None and self._lab.playing
+        playing = hasattr(self, "_lab") and self._lab.playing
         if playing:
             self._lab.pause()
         self._choices, self._own, self._lab = choices, own, lab
@@ -192,7 +196,7 @@ class Playground(Showable, Plottable):
         self._tell_boards()
 
 
-def _settled(choices: Choices, own: OwnData | None, changes: dict[str, Any]) -> Choices:
+def _settled(choices: Choices, own: OwnData | None, changes: dict[str, object]) -> Choices:
     """Fill in what depends on the data, and refuse what would have no effect on it."""
     if own is None or choices.data != OWN:
         if "columns" in changes:

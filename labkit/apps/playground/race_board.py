@@ -5,12 +5,14 @@ import math
 from asyncio import TimerHandle
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Protocol
 
 import ipywidgets
 
-from labkit.apps.playground.surfaces import SURFACES
+from labkit.apps.playground.surfaces import SURFACES, Pair, Surface
 from labkit.charts import Chart
+from labkit.engine.updater import Updater
+from labkit.lab import Lab
 from labkit.ui.widgets.board import Board, discard, set_shown, styled
 from labkit.ui.widgets.canvas import Canvas, Pointer
 from labkit.ui.widgets.settings import Choice, Control, Rate
@@ -19,6 +21,25 @@ STEPS = (10, 30, 100, 300, 1000)
 REPLAY_SECONDS = 2.5
 FRAME_SECONDS = 0.04
 HINT = "Click the surface to start from there. The loss is lowest where the shade is strongest."
+
+
+class Racing(Protocol):
+    """What the board uses of a `Race`."""
+
+    _surface: Surface
+    steps: int
+    updaters: dict[str, Updater]
+    labs: dict[str, Lab]
+
+    def run(
+        self, *, surface: Surface = ..., updaters: dict = ..., start: Pair = ..., steps: int = ...
+    ) -> None: ...
+
+    def charts(self, step: int | None = None) -> list[Chart]: ...
+
+    def _path_chart(self, start: Pair, step: int) -> Chart: ...
+
+    def _loss_chart(self, step: int) -> Chart: ...
 
 
 class Position(Control):
@@ -41,7 +62,7 @@ class RacerRate(Rate):
         self.read = lambda lab: self.race.updaters[label].lr
         self.widget.min = -4
 
-    def _set(self, lab: Any, rate: float) -> None:
+    def _set(self, lab: object, rate: float) -> None:
         changed = self.race.updaters[self.label].replace(lr=float(f"{rate:.2g}"))
         self.race.run(updaters=self.race.updaters | {self.label: changed})
 
@@ -53,9 +74,9 @@ class RacerRate(Rate):
 
 
 class RaceBoard(Board):
-    """`step` is how far the paths are drawn."""
+    """The race's widgets. `step` is how far the paths are drawn."""
 
-    def __init__(self, race: Any) -> None:
+    def __init__(self, race: Racing) -> None:
         super().__init__(next(iter(race.labs.values())))
         self.race, self.step = race, race.steps
         self._frame: TimerHandle | None = None
@@ -94,7 +115,7 @@ class RaceBoard(Board):
         return self._whole
 
     def follow(self) -> None:
-        """The race was run again."""
+        """Show the race, which was run again."""
         self._whole = []
         self.surfaces[self.race._surface.name] = self.race._surface
         self._animate(perf_counter())
@@ -111,13 +132,13 @@ class RaceBoard(Board):
             self.do(partial(self.go_to, step=round(pointer.x)), key="step")
 
     def _start_at(self, x: float, y: float) -> None:
-        """The new start is shown at once, while the race is being run."""
+        """Run the race from a point, which is shown at once."""
         (left, right), (bottom, top) = self.race._surface.bounds
         start = min(max(x, left), right), min(max(y, bottom), top)
         self.canvas.draw([self.race._path_chart(start, -1), self.race._loss_chart(0)], hint=HINT)
         self.race.run(start=start)
 
-    def go_to(self, lab: Any, step: int) -> None:
+    def go_to(self, lab: object, step: int) -> None:
         self._stop()
         self.step = min(max(step, 0), self.race.steps)
 
@@ -127,7 +148,7 @@ class RaceBoard(Board):
         self._frame = None
 
     def _animate(self, began: float) -> None:
-        """Most of a race happens early, so the replay starts slowly and speeds up."""
+        """Replay the race, slowly at first, since most of it happens early."""
         self._stop()
         share = (perf_counter() - began) / REPLAY_SECONDS
         if share < 1 and self.canvas.seen:

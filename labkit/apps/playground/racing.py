@@ -3,34 +3,37 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from labkit.apps.playground.showing import Showable
-from labkit.apps.playground.surfaces import Pair, Surface, as_point, as_surface
+from labkit.apps.playground.showing import Follower, Showable
+from labkit.apps.playground.surfaces import Pair, Surface, SurfaceLike, as_point, as_surface
 from labkit.charts import Chart, Line, Plottable, Points, Rule
+from labkit.charts.marks import Mark
 from labkit.data.data import whole_number
 from labkit.engine.formula import spell
 from labkit.engine.losses import Term
 from labkit.engine.model import Model
+from labkit.engine.patterns import as_list
 from labkit.engine.step import Step
 from labkit.engine.updater import Updater
 from labkit.lab import Lab
 from labkit.runtime.finite import NonFiniteError
 
 COLORS = ("blue", "orange", "green", "pink", "violet", "red", "gold", "sky", "brown", "gray")
+Updaters = Updater | Iterable[Updater] | Mapping[str, Updater]
 FAR = 1e4  # a path has diverged once it is this many times as far out as the edge of the picture
 
 
 def race(
-    surface: Any = "ravine",
-    updaters: Any = None,
+    surface: SurfaceLike = "ravine",
+    updaters: Updaters | None = None,
     *,
-    start: Any = None,
+    start: ArrayLike | None = None,
     steps: int | None = None,
-    bounds: Any = None,
+    bounds: ArrayLike | None = None,
 ) -> "Race":
     """Race updaters down a surface. In a notebook, a click on the surface picks a new start.
 
@@ -67,7 +70,13 @@ class Race(Showable, Plottable):
       SGD lr=0.1   diverged
     """
 
-    def __init__(self, surface: Surface, updaters: Any, start: Any, steps: int | None) -> None:
+    def __init__(
+        self,
+        surface: Surface,
+        updaters: Updaters | None,
+        start: ArrayLike | None,
+        steps: int | None,
+    ) -> None:
         super().__init__()
         self._surface = surface
         self.start, self.steps = surface.start, surface.steps
@@ -77,9 +86,9 @@ class Race(Showable, Plottable):
     def run(
         self,
         *,
-        surface: Any = None,
-        updaters: Any = None,
-        start: Any = None,
+        surface: SurfaceLike | None = None,
+        updaters: Updaters | None = None,
+        start: ArrayLike | None = None,
         steps: int | None = None,
     ) -> None:
         """Race again, with these changes. Another surface brings its own start and steps.
@@ -89,10 +98,11 @@ class Race(Showable, Plottable):
         >>> race.paths["Adam"][0]
         array([1., 2.])
         """
-        usual: Any = self if surface is None else as_surface(surface)
+        new = None if surface is None else as_surface(surface)
+        usual = new or self
         start = usual.start if start is None else as_point(start)
         steps = usual.steps if steps is None else whole_number(steps, "steps")
-        surface = (self._surface if surface is None else usual).showing(start)
+        surface = (new or self._surface).showing(start)
         if updaters is None:  # the usual five have other rates on each surface
             updaters = usual.updaters if self.updaters == self._surface.updaters else self.updaters
         updaters = _labelled(updaters)
@@ -123,7 +133,7 @@ class Race(Showable, Plottable):
         step = self.steps if step is None else whole_number(step, "step", 0)
         return [self._path_chart(self.start, step), self._loss_chart(step)]
 
-    def show(self) -> Any:
+    def show(self) -> Follower:
         """The race as a widget, which is also what a notebook displays.
 
         >>> race = lk.race(steps=5)
@@ -144,7 +154,7 @@ class Race(Showable, Plottable):
         return "\n".join(lines)
 
     def _path_chart(self, start: Pair, step: int) -> Chart:
-        """Before step 0 there are only the surface and the start."""
+        """The paths up to a step. Before step 0 there are only the surface and the start."""
         across, up = self._surface.bounds
         wide, tall = across[1] - across[0], up[1] - up[0]
         marks, heads = list(self._surface.marks), []
@@ -170,7 +180,7 @@ class Race(Showable, Plottable):
         )
 
     def _loss_chart(self, step: int) -> Chart:
-        marks: list[Any] = [Rule(x=step)] if step < self.steps else []
+        marks: list[Mark] = [Rule(x=step)] if step < self.steps else []
         counted = []  # a diverging run must not stretch the axis
         for (label, losses), color in zip(self.losses.items(), cycle(COLORS)):
             name = f"{label} (diverged)" if label in self.diverged else label
@@ -210,7 +220,7 @@ def _descend(surface: Surface, updater: Updater, start: Pair, steps: int) -> Lab
 
 
 def _record(lab: Lab) -> np.ndarray:
-    """The history has the state before each step, and the model the one after the last."""
+    """x, y and the loss before each step, from the history, and after the last."""
     point = next(lab.model.parameters()).detach()
     last = [*point.tolist(), float(lab.predict())]
     before = np.stack([lab.history.values(name) for name in ("x", "y", "loss")], axis=1)
@@ -233,10 +243,9 @@ def _check_start(surface: Surface, start: Pair) -> None:
         )
 
 
-def _labelled(given: Any) -> dict[str, Updater]:
+def _labelled(given: Updaters | None) -> dict[str, Updater]:
     """Updaters by label. Those of one name are told apart by the options in which they differ."""
-    many = isinstance(given, Iterable) and not isinstance(given, str)
-    updaters = list(given.values() if isinstance(given, Mapping) else given) if many else [given]
+    updaters = as_list(given.values() if isinstance(given, Mapping) else given)
     if not updaters:
         raise ValueError("A race needs an updater, such as [lk.SGD(0.05), lk.Adam(0.1)].")
     for updater in updaters:
@@ -265,5 +274,5 @@ def _short(value: float) -> str:
     return f"{round(value, 4) + 0.0:.3g}"
 
 
-def _place(point: Any) -> str:
+def _place(point: Pair | np.ndarray) -> str:
     return f"({_short(point[0])}, {_short(point[1])})"

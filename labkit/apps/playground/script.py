@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +30,8 @@ from torch import nn
 import labkit as lk"""
 
 
-def write(choices: Choices, own: OwnData | None, lab: Any) -> str:
+def write(choices: Choices, own: OwnData | None, lab: Lab) -> str:
+    assert lab.data is not None
     settings = dict(lab.settings)
     size, definitions = settings.pop("batch_size"), dict[str, str]()
     defaults = inspect.signature(Lab).parameters
@@ -56,7 +58,7 @@ def _shape(choices: Choices, size: int) -> str:
 
 
 def _own_data(choices: Choices, own: OwnData, size: int) -> str:
-    """The rows are written out, each array on one line, so that the code needs nothing else."""
+    """Code that holds the user's rows, each array on one line, so that it needs nothing else."""
     lines = [f"x = {_tensor(own.x(choices.columns))}", f"y = {_tensor(own.y)}"]
     arguments = ["x", "y", f"batch_size={size}", *["shuffle=False"] * (not own.shuffle)]
     if not own.classes:
@@ -80,7 +82,7 @@ def _own_data(choices: Choices, own: OwnData, size: int) -> str:
 
 
 def _tensor(values: Tensor) -> str:
-    def numbers(array: Any) -> str:  # numpy gives the fewest digits that read back the same
+    def numbers(array: np.ndarray) -> str:  # numpy gives the fewest digits that read back the same
         return f"[{', '.join(map(numbers, array))}]" if array.ndim else str(array)
 
     return f"torch.tensor({numbers(values.numpy())})"
@@ -114,7 +116,7 @@ def _model(choices: Choices, outputs: int) -> str:
 def _code(value: Any, definitions: dict[str, str]) -> str:
     """A setting as an expression. The functions that it names are added to `definitions`."""
 
-    def call(name: str, *first: str, **options: Any) -> str:
+    def call(name: str, *first: str, **options: object) -> str:
         taken = inspect.signature(type(value)).parameters
         named = [
             f"{key}={_code(part, definitions)}"
@@ -143,11 +145,11 @@ def _code(value: Any, definitions: dict[str, str]) -> str:
     if ours and isinstance(value, Updater) and kind is not TorchOptimizer:
         return call(f"lk.{kind.__name__}", **value.options)
     if ours and dataclasses.is_dataclass(value):
-        room = "lk.schedules" if isinstance(value, Schedule) else "lk"
+        module = "lk.schedules" if isinstance(value, Schedule) else "lk"
         if kind.__name__ == "Scaled":  # what lab.set(lr=...) makes of a schedule
             definitions[kind.__name__] = f"from {kind.__module__} import {kind.__name__}"
             return call(kind.__name__, **vars(value))
-        return call(f"{room}.{kind.__name__}", **vars(value))
+        return call(f"{module}.{kind.__name__}", **vars(value))
     definitions[getattr(value, "__name__", "")] = _source(value)
     return value.__name__
 

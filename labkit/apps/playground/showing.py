@@ -1,16 +1,26 @@
 """What the playground and the race share: they work without widgets, and make some when shown."""
 
-from typing import Any
+from typing import Protocol
 from weakref import WeakSet
 
 from labkit.journal.progress import in_notebook
 
 
+class Follower(Protocol):
+    """A board that shows a playground or a race, and follows its changes."""
+
+    closed: bool
+
+    def follow(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Showable:
     def __init__(self) -> None:
-        self._boards: WeakSet[Any] = WeakSet()
+        self._boards: WeakSet[Follower] = WeakSet()
 
-    def show(self) -> Any:
+    def show(self) -> Follower:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -21,7 +31,7 @@ class Showable:
         for board in list(self._boards):
             board.close()
 
-    def _keep(self, board: Any) -> Any:
+    def _keep(self, board: Follower) -> Follower:
         self._boards.add(board)
         return board
 

@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from labkit.charts import Image, Points, contours
+from labkit.charts.marks import Mark
 from labkit.engine.updater import Updater
 from labkit.engine.updaters import SGD, Adagrad, Adam, RMSprop
 
@@ -35,7 +36,9 @@ def himmelblau(x: Tensor, y: Tensor) -> Tensor:
     return (x**2 + y - 11) ** 2 + (x + y**2 - 7) ** 2
 
 
-def _five(sgd: float, momentum: float, adagrad: float, rmsprop: float, adam: float) -> Any:
+def _five(
+    sgd: float, momentum: float, adagrad: float, rmsprop: float, adam: float
+) -> dict[str, Updater]:
     return {
         "SGD": SGD(sgd),
         "momentum": SGD(momentum, momentum=0.9),
@@ -50,7 +53,7 @@ class Surface:
     """A loss `function(x, y)`, the part of the plane to draw, and a race that suits it."""
 
     name: str
-    function: Callable[[Tensor, Tensor], Any]
+    function: Callable[[Tensor, Tensor], Tensor]
     bounds: tuple[Pair, Pair]
     start: Pair
     steps: int = 100
@@ -83,7 +86,7 @@ class Surface:
         return heights.reshape(GRID, GRID).double().numpy()
 
     @cached_property
-    def marks(self) -> list[Any]:
+    def marks(self) -> list[Mark]:
         """The landscape. Shades go by rank, so that a flat floor shows as much as a steep wall."""
         heights, (x, y) = self.heights, self.bounds
         finite = np.isfinite(heights)
@@ -95,7 +98,7 @@ class Surface:
         shades = Image(depth, x=x, y=y, scale="density", limits=(0, 1.4), smooth=True, opacity=0.3)
         # Drawn unseen on top of the shades, so that the read-out gives the loss itself.
         losses = Image(np.where(finite, heights, np.nan), x=x, y=y, opacity=0, name="loss")
-        marks = [shades, losses, contours(losses, levels=list(levels), opacity=0.18)]
+        marks: list[Mark] = [shades, losses, contours(losses, levels=list(levels), opacity=0.18)]
         if self.minima:
             marks.append(Points(*zip(*self.minima), size=6, color="ink", names="minimum"))
         return marks
@@ -106,6 +109,7 @@ class Surface:
         return self if (across, up) == self.bounds else replace(self, bounds=(across, up))
 
 
+SurfaceLike = Surface | str | Callable[..., Tensor]
 SURFACES = {
     surface.name: surface
     for surface in (
@@ -146,7 +150,7 @@ SURFACES = {
 }
 
 
-def as_surface(given: Any, bounds: Any = None) -> Surface:
+def as_surface(given: SurfaceLike, bounds: ArrayLike | None = None) -> Surface:
     if isinstance(given, Surface):
         surface = given
     elif isinstance(given, str) and given.lower() in SURFACES:
@@ -168,14 +172,14 @@ def as_surface(given: Any, bounds: Any = None) -> Surface:
     return surface
 
 
-def as_point(given: Any) -> Pair:
+def as_point(given: ArrayLike) -> Pair:
     point = _numbers(given)
     if point.shape != (2,):
         raise ValueError(f"start must be two finite numbers, such as (-1.5, 2), not {given!r}.")
     return float(point[0]), float(point[1])
 
 
-def _as_bounds(given: Any) -> tuple[Pair, Pair]:
+def _as_bounds(given: ArrayLike) -> tuple[Pair, Pair]:
     ends = _numbers(given)
     if ends.shape != (2, 2) or (ends[:, 0] >= ends[:, 1]).any():
         raise ValueError(f"bounds must be ((left, right), (bottom, top)), not {given!r}.")
@@ -183,7 +187,7 @@ def _as_bounds(given: Any) -> tuple[Pair, Pair]:
     return (left, right), (bottom, top)
 
 
-def _numbers(given: Any) -> np.ndarray:
+def _numbers(given: ArrayLike) -> np.ndarray:
     """An array of finite numbers, or else an empty one."""
     try:
         array = np.array(given.tolist() if isinstance(given, Tensor) else given, dtype=float)
@@ -200,7 +204,7 @@ def _widened(ends: Pair, inside: float) -> Pair:
     return min(low, inside - air), max(high, inside + air)
 
 
-def _of_x_and_y(function: Callable[..., Any]) -> Callable[[Tensor, Tensor], Any]:
+def _of_x_and_y(function: Callable[..., Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     """A function of one point, or of its two coordinates, as the latter."""
     try:
         signature = inspect.signature(getattr(function, "forward", function))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import partial
 from time import process_time
-from typing import Any
 
 from labkit.charts import Chart
+from labkit.engine.step import Step
 from labkit.journal.view import Run
 from labkit.ui.panels import by_layer, verdicts
 from labkit.ui.panels.curves import title_of
@@ -16,7 +16,7 @@ from labkit.ui.panels.timeline import needs_log
 
 MOST_ROWS = 2048
 SAMPLES = 24
-MOST_FIGURES = 3
+MAX_METRICS = 3
 
 
 def average(lab: Run) -> list[Chart]:
@@ -28,7 +28,7 @@ def average(lab: Run) -> list[Chart]:
         whole, data = len(data), verdicts.some_rows(data, MOST_ROWS)
         which = f"{len(data):,} {which} rows" if whole > MOST_ROWS else which
 
-    def measure(step: Any = None) -> dict[str, dict[str, float]]:
+    def measure(step: Step | None = None) -> dict[str, dict[str, float]]:
         return {"raw": lab.evaluate(data, averaged=False), "averaged": lab.evaluate(data)}
 
     started = process_time()
@@ -39,17 +39,17 @@ def average(lab: Run) -> list[Chart]:
     found = {iteration + 1: value for iteration, value in found.items()} | {lab.iteration: now}
     sampled = trail.sampled(lab, found, None, now)
     charts = []
-    for name in [name for name in now["raw"] if name != "penalty"][:MOST_FIGURES]:
-        figure = sampled.pick(partial(_figure, name))
-        note = ", ".join(f"{kind} {value:.3g}" for kind, value in figure.now.items())
-        values = [value for both in figure.values for value in both.values()]
+    for name in [name for name in now["raw"] if name != "penalty"][:MAX_METRICS]:
+        curve = sampled.pick(partial(_metric, name))
+        note = ", ".join(f"{kind} {value:.3g}" for kind, value in curve.now.items())
+        values = [value for both in curve.values for value in both.values()]
         log = "accuracy" not in name and needs_log(values, ratio=10)  # the gap opens late
         charts.append(
-            by_layer.over_time(lab, f"{title_of(name)} on {which}", figure, note=note, log=log)
+            by_layer.over_time(lab, f"{title_of(name)} on {which}", curve, note=note, log=log)
         )
     return charts
 
 
-def _figure(name: str, both: dict[str, dict[str, float]]) -> dict[str, float]:
-    """A metric may have been added on the way."""
-    return {kind: figures[name] for kind, figures in both.items() if name in figures}
+def _metric(name: str, both: dict[str, dict[str, float]]) -> dict[str, float]:
+    """One metric, raw and averaged. It is absent from before it was added."""
+    return {kind: metrics[name] for kind, metrics in both.items() if name in metrics}

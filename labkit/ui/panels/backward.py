@@ -90,7 +90,7 @@ class Bite(NamedTuple):
 
 def clipping(lab: Run) -> list[Chart]:
     """Clipping should catch rare spikes. If it bites in most steps, it is only a lower rate."""
-    sampled = sample(lab, _bite, "clipped", most=CLIPPING_SAMPLES)
+    sampled = sample(lab, _bite, "clipped", limit=CLIPPING_SAMPLES)
     x = np.array(sampled.iterations)
     before, after, bit = map(np.array, zip(*sampled.values))
     marks: list[Mark] = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -36,31 +36,24 @@ def boundary(lab: Run) -> Chart:
     across, up = torch.stack([low - margin, high + margin], 1).tolist()
     _, verdict, example = dots[which]
     scores = _scores_on_grid(lab, across, up, example)
-    place: dict[str, Any] = {"x": across, "y": up}
+    image = partial(Image, x=across, y=up)
     marks: list[Mark]
     if not verdict.classes:
         true = torch.cat([one.true[one.counted] for _, one, _ in dots.values()] + [torch.zeros(0)])
-        shades: dict[str, Any] = {"limits": Image(true[None]).limits if len(true) else None}
-        marks = [Image(scores, smooth=True, label="value", opacity=0.8, **shades, **place)]
+        limits = Image(true[None]).limits if len(true) else None
+        marks = [image(scores, smooth=True, label="value", opacity=0.8, limits=limits)]
     elif verdict.classes == 2:  # class 0 is blue, as everywhere
         marks = [
-            Image(
-                1 - 2 * scores,
-                scale="diverging",
-                limits=(-1, 1),
-                smooth=True,
-                opacity=0.55,
-                **place,
-            )
+            image(1 - 2 * scores, scale="diverging", limits=(-1, 1), smooth=True, opacity=0.55)
         ]
-        marks.append(contours(Image(scores, **place), levels=[0.5], opacity=0.7, width=1.25))
+        marks.append(contours(image(scores), levels=[0.5], opacity=0.7, width=1.25))
     else:
-        marks = [Image(scores, scale="classes", opacity=0.25, **place)]
+        marks = [image(scores, scale="classes", opacity=0.25)]
     names = class_names(lab, "output", verdict.classes)
     for source, (x, (_, _, true, _), _) in dots.items():
         hollow = source == "validation" and len(dots) > 1
         if not verdict.classes:
-            marks.append(Points(*x.T, values=true, hollow=hollow, **shades))
+            marks.append(Points(*x.T, values=true, hollow=hollow, limits=limits))
         for number, name in enumerate(names):
             label = "" if hollow else name
             marks.append(Points(*x[true == number].T, color=number, hollow=hollow, label=label))

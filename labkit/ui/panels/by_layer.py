@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
@@ -41,7 +42,7 @@ class Histogram(NamedTuple):
 
 
 def some_values(tensor: Tensor) -> np.ndarray:
-    """All the values of a small tensor; of a large one, an evenly spread sample."""
+    """All the values of a small tensor; of a large one, an evenly spaced sample."""
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(
         -1
     )
@@ -81,11 +82,11 @@ def shrunk(pictures: Tensor, side: int) -> Tensor:
 
 
 def layer_colors(count: int) -> list[int]:
-    """While layers are few enough to be lines, each has its colour in all of a panel's charts."""
+    """A colour for each layer, the same in all charts, while layers are few enough to be lines."""
     return list(range(count)) if count <= MOST_LINES else [0] * count
 
 
-def rows_for(names: Sequence[str], **others: Any) -> dict[str, Any]:
+def rows_for(names: Sequence[str], **others: float) -> dict[str, Any]:
     """The options of a chart that has a row for each name."""
     endings = [ending(name) for name in names]
     return {
@@ -164,7 +165,7 @@ def per_layer(
 
 
 def _dots(values: np.ndarray, at: np.ndarray, log: bool, style: dict[str, Any]) -> list[Mark]:
-    """A bar has no length on a logarithmic axis, and a zero no place."""
+    """Dots in place of bars, which have no length on a logarithmic axis. Zeros are left out."""
     drawn = np.flatnonzero(np.isfinite(values) & ((values > 0) | (not log)))
     for key, each in style.items():
         style[key] = [each[row] for row in drawn] if isinstance(each, list) else each
@@ -175,14 +176,19 @@ def _dots(values: np.ndarray, at: np.ndarray, log: bool, style: dict[str, Any]) 
     return marks
 
 
-def log_range(*values: Any) -> tuple[float, float] | None:
+def log_range(*values: ArrayLike) -> tuple[float, float] | None:
     joined = np.concatenate([np.ravel(part) for part in values])
     positive = joined[(joined > 0) & (joined < np.inf)]
     return (float(positive.min()) / 2, float(positive.max()) * 2) if positive.size else None
 
 
 def over_time(
-    lab: Run, title: str, sampled: Sampled, *extra: Mark, log: bool | None = None, **options: Any
+    lab: Run,
+    title: str,
+    sampled: Sampled[dict[str, float]],
+    *extra: Mark,
+    log: bool | None = None,
+    **options: Any,
 ) -> Chart:
     """From samples that are dicts of numbers: a line for each key, or a heat map of them all."""
     names = list(

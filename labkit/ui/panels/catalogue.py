@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from labkit.charts import figure
 from labkit.engine.patterns import unknown
@@ -21,7 +21,7 @@ from labkit.ui.panels import (
     predictions,
     updates,
 )
-from labkit.ui.panels.panel import Panel, from_function
+from labkit.ui.panels.panel import Panel, PanelLike, from_function
 from labkit.ui.panels.traits import traits
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ _BUILT_IN = [
 PANELS: Mapping[str, Panel] = MappingProxyType({panel.name: panel for panel in _BUILT_IN})
 
 
-def resolve(panel: Any) -> Panel:
+def resolve(panel: PanelLike) -> Panel:
     """The panel that a name, a function of the lab or a `Panel` stands for.
 
     >>> from labkit.panels import resolve
@@ -104,7 +104,7 @@ def available(lab: Run) -> list[Panel]:
     return [panel for panel in PANELS.values() if panel.applies(lab)]
 
 
-def plot(lab: Run, panel: Any = "loss") -> Figure:
+def plot(lab: Run, panel: PanelLike = "loss") -> Figure:
     """A panel as a matplotlib figure, under its hint. `lab.plot(panel)` calls this.
 
     >>> from labkit.panels import plot

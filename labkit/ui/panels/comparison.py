@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from labkit.charts import Chart, Line, Rule, figure
+from labkit.charts.marks import Mark
 from labkit.engine.formula import spell
 from labkit.engine.patterns import unknown
 from labkit.journal.view import Run
@@ -39,7 +40,9 @@ def compare(
     return figure(overlay(labs, labels, columns))
 
 
-def overlay(labs: Sequence[Any], labels: Any = None, columns: Any = None) -> list[Chart]:
+def overlay(
+    labs: Sequence[Run], labels: Sequence[str] | None = None, columns: Sequence[str] | None = None
+) -> list[Chart]:
     if not labs or not all(isinstance(lab, Run) for lab in labs):
         came = ", ".join(type(lab).__name__ for lab in labs) or "nothing"
         raise TypeError(f"compare takes labs, as in lk.compare(lab, fork), but got {came}.")
@@ -57,7 +60,7 @@ def overlay(labs: Sequence[Any], labels: Any = None, columns: Any = None) -> lis
     return [_chart(labs, labels, name) for name in (known if columns is None else _listed(columns))]
 
 
-def _listed(given: Any) -> list[str]:
+def _listed(given: Iterable[object]) -> list[str]:
     return [given] if isinstance(given, str) else [str(item) for item in given]
 
 
@@ -104,9 +107,9 @@ def _fork_label(lab: Run) -> str:
 
 def _chart(labs: Sequence[Run], labels: list[str], column: str) -> Chart:
     runs = [(color, lab) for color, lab in enumerate(labs) if _has(lab, column)]
-    marks: list[Any] = [Line([], [], label=labels[color], color=color) for color, _ in runs]
+    marks: list[Mark] = [Line([], [], label=labels[color], color=color) for color, _ in runs]
     shown = []
-    rules: dict[Any, Rule] = {}
+    rules: dict[tuple[float | None, str], Rule] = {}
     for color, lab in reversed(runs):  # what forks share with the first lab keeps its colour
         if column not in lab.history.names:
             x, y = curves.each_epoch(lab, column)

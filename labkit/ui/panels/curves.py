@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from labkit.charts import Chart, Line, Thinner
 from labkit.engine.patterns import name_of
 from labkit.journal.view import Run
-from labkit.ui.panels.memory import kept
+from labkit.ui.panels.memory import cached
 from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.timeline import FADED, MOST_EDITS, needs_log, over_steps, split_line
 
@@ -68,8 +68,8 @@ def metric_columns(lab: Run) -> list[str]:
     return [name for name in dict.fromkeys(lab.history.names + evaluated) if name not in others]
 
 
-def _given_metrics(lab: Run) -> list[Any]:
-    found: list[Any] = []
+def _given_metrics(lab: Run) -> list[object]:
+    found: list[object] = []
     for given in map(lab.settings.get, ("metrics", "weighted_metrics")):
         for listed in given.values() if isinstance(given, Mapping) else [given]:
             found += listed if isinstance(listed, list | tuple) else [listed]
@@ -114,13 +114,13 @@ def each_epoch(lab: Run, name: str) -> Curve:
 
 
 def _thinner(lab: Run, name: str) -> Thinner:
-    return kept(lab, ("curve", name), lambda: Thinner(points=POINTS))
+    return cached(lab, ("curve", name), lambda: Thinner(points=POINTS))
 
 
 def _abandoned(lab: Run, name: str) -> list[Line]:
-    style: dict[str, Any] = {"color": "gray", "opacity": FADED, "width": 1, "gaps": True}
+    line = partial(Line, label="abandoned", color="gray", opacity=FADED, width=1, gaps=True)
     return [
-        Line(future.iterations, future.columns[name], label="abandoned", **style)
+        line(future.iterations, future.columns[name])
         for future in lab.history.abandoned
         if name in future.columns
     ]
@@ -163,7 +163,7 @@ def _spiked(lines: list[Line]) -> bool:
     return bool(values.size and values.min() >= 0 and values.max() / SPIKE > values[0] > 0)
 
 
-def wants_log(name: str, curves: list[Any]) -> bool:
+def wants_log(name: str, curves: list[np.ndarray]) -> bool:
     return "accuracy" not in name and needs_log(*curves)
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from labkit.charts import Bars, Chart, Image, Points, Text, histogram, image_grid
+from labkit.charts.marks import Mark
 from labkit.engine.step import Step
 from labkit.journal.view import Run
 from labkit.ui.panels.by_layer import shrunk, some_values
@@ -44,7 +46,7 @@ def batch(lab: Run) -> list[Chart]:
     return charts
 
 
-def named_tensors(tree: Any, name: str) -> dict[str, Tensor]:
+def named_tensors(tree: object, name: str) -> dict[str, Tensor]:
     """The tensors that have rows, by their path in tuples and dicts."""
     if isinstance(tree, Tensor):
         if not (tree.ndim and tree.numel()):
@@ -61,7 +63,7 @@ def named_tensors(tree: Any, name: str) -> dict[str, Tensor]:
     }
 
 
-def as_pictures(x: Any) -> Tensor | None:
+def as_pictures(x: object) -> Tensor | None:
     """(rows, 1 or 3, height, width), small enough to send, if the rows can be drawn as pictures."""
     if not isinstance(x, Tensor) or x.ndim not in (3, 4):
         return None
@@ -79,7 +81,7 @@ def _inputs(lab: Run, step: Step, name: str, x: Tensor) -> Chart:
     note = f"{when(lab, step)}: {' × '.join(map(str, x.shape))}"
     if x.is_floating_point():
         note += f", mean {float(x.double().mean()):.2g}"
-        note += f", spread {float(x.double().std(correction=0)):.2g}"
+        note += f", std {float(x.double().std(correction=0)):.2g}"
     labels = _labels(lab, step, len(x))
     wide: dict[str, Any] = {"note": note, "width": 2, "height": 1.2}
     if (pictures := as_pictures(x[:MOST_PICTURES])) is not None:
@@ -98,16 +100,16 @@ def _inputs(lab: Run, step: Step, name: str, x: Tensor) -> Chart:
 
 
 def _tokens(title: str, table: Tensor, names: Sequence[str] = (), **options: Any) -> Chart:
-    """Whole numbers, written out or named where there is room. NaN leaves a cell empty."""
+    """Whole numbers, written out or named where there is space. NaN leaves a cell empty."""
     shown = table[:MOST_WRITTEN_ROWS]
     rows, columns = shown.isfinite().nonzero().T
     numbers = shown[rows, columns].long().tolist()
     texts = [names[n] if 0 <= n < len(names) else str(n) for n in numbers]
     letters = table.shape[1] * (1 + max(map(len, texts), default=0))
-    style: dict[str, Any] = {"scale": "density", "limits": (0, max(numbers, default=1))}
-    marks: list[Any] = [Image(shown, opacity=0.45, **style), Text(columns, rows, texts, size=10)]
+    image = partial(Image, scale="density", limits=(0, max(numbers, default=1)))
+    marks: list[Mark] = [image(shown, opacity=0.45), Text(columns, rows, texts, size=10)]
     if letters > LETTERS_ACROSS * options.get("width", 1):
-        marks = [Image(table, label="token", **style)]
+        marks = [image(table, label="token")]
     return Chart(title, marks, x="position", y="row", **options)
 
 
@@ -133,7 +135,7 @@ def _names(lab: Run, output: str, highest: int) -> list[str]:
     )
 
 
-def _targets(lab: Run, step: Step, name: str, y: Tensor, outputs: Any) -> Chart:
+def _targets(lab: Run, step: Step, name: str, y: Tensor, outputs: Sized) -> Chart:
     title = titled("Targets", name, outputs)
     if (pictures := as_pictures(y[:6])) is not None:
         return image_grid(title, pictures, height=1.2, note="Of the first rows")

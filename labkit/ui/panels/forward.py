@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 from labkit.analysis.probes.layers import Layer, layers_of, norm
 from labkit.charts import Bars, Chart, Image, Points, Text
+from labkit.charts.marks import Mark
 from labkit.engine.step import Step
 from labkit.journal.view import Run
 from labkit.ui.panels import by_layer
@@ -31,34 +33,34 @@ NO_LAYERS = "No layer's output can be seen. In the model's forward, write h = lk
 
 class Summary(NamedTuple):
     mean: float
-    spread: float
+    std: float
     stuck: float  # the percentage that is dead or saturated; NaN for a layer that can be neither
     histogram: by_layer.Histogram | None
 
 
 def activations(lab: Run) -> list[Chart]:
-    """The spread should stay level from layer to layer, with few units dead or saturated."""
+    """The standard deviation should stay level over layers, with few units dead or saturated."""
     step = step_at_hand(lab, "activations")
     layers = seen_layers(step)
     names = [layer.label for layer in layers]
-    means, spreads = np.array([moments(layer.values) for layer in layers]).T
-    log = needs_log(spreads, ratio=50)
+    means, stds = np.array([moments(layer.values) for layer in layers]).T
+    log = needs_log(stds, ratio=50)
     means = abs(means) if log else means
     # A normalized layer's mean is rounding error, which would stretch a logarithmic axis.
-    rows = np.flatnonzero(np.isfinite(means) & ((means > 1e-4 * spreads) | (not log)))
-    spread = by_layer.per_layer(
-        "Mean and spread",
-        {"standard deviation": dict(zip(names, spreads))},
+    rows = np.flatnonzero(np.isfinite(means) & ((means > 1e-4 * stds) | (not log)))
+    chart = by_layer.per_layer(
+        "Mean and standard deviation",
+        {"standard deviation": dict(zip(names, stds))},
         colors=["sky"],
         log_x=log,
-        x_range=by_layer.log_range(means[rows], spreads) if log else None,
+        x_range=by_layer.log_range(means[rows], stds) if log else None,
         note=when(lab, step),
     )
     size, label = 7 if len(names) <= 30 else 4, "size of the mean" if log else "mean"
     shown = [names[row] for row in rows]
-    spread.marks.append(Points(means[rows], rows, label=label, color="ink", size=size, names=shown))
+    chart.marks.append(Points(means[rows], rows, label=label, color="ink", size=size, names=shown))
     values = {layer.label: layer.values for layer in layers}
-    return [by_layer.distributions("Activations", values, color="blue"), spread, *_stuck(layers)]
+    return [by_layer.distributions("Activations", values, color="blue"), chart, *_stuck(layers)]
 
 
 def _stuck(layers: list[Layer]) -> list[Chart]:
@@ -66,11 +68,12 @@ def _stuck(layers: list[Layer]) -> list[Chart]:
     if not layers:
         return []
     shares = np.array([_percent_stuck(layer) for layer in layers])
-    marks: list[Any] = []
+    marks: list[Mark] = []
     for relu, label, color in ((True, "dead units", "red"), (False, "saturated values", "violet")):
         if rows := [row for row, layer in enumerate(layers) if (layer.kind == "relu") == relu]:
-            style: dict[str, Any] = {"label": label, "names": [layers[row].label for row in rows]}
-            marks.append(Bars(rows, shares[rows], width=0.7, horizontal=True, color=color, **style))
+            names = [layers[row].label for row in rows]
+            bars = partial(Bars, width=0.7, horizontal=True, color=color, label=label, names=names)
+            marks.append(bars(rows, shares[rows]))
     if len(layers) <= by_layer.MOST_RIDGES:
         texts = [f"{share:.0f}%" for share in shares]
         marks.append(Text(shares + 2, range(len(layers)), texts, align="left", size=10))
@@ -96,23 +99,24 @@ def activation_history(lab: Run) -> list[Chart]:
     if not sampled.now:
         raise NothingToShow(NO_LAYERS)
     bounded = [name for name, now in sampled.now.items() if not math.isnan(now.stuck)]
-    chosen = spread_out(bounded, MOST_HISTORIES)
-    chosen += spread_out([name for name in sampled.now if name not in bounded], MOST_HISTORIES)
+    chosen = evenly_spaced(bounded, MOST_HISTORIES)
+    chosen += evenly_spaced([name for name in sampled.now if name not in bounded], MOST_HISTORIES)
     charts = []
     for name in (name for name in sampled.now if name in chosen[:MOST_HISTORIES]):
         histograms = [one[name].histogram if name in one else None for one in sampled.values]
         edges, heights = by_layer.common_bins(histograms)
-        style: dict[str, Any] = {"y": edges[[0, -1]], "scale": "density", "limits": (0, 1)}
-        marks = by_layer.heat_over_time(lab, sampled.iterations, heights.T, **style)
+        marks = by_layer.heat_over_time(
+            lab, sampled.iterations, heights.T, y=edges[[0, -1]], scale="density", limits=(0, 1)
+        )
         charts.append(
             over_steps(
                 lab, ending(name, 28), marks, y="activation", note="A histogram at each step"
             )
         )
     means = sampled.pick(lambda one: {name: layer.mean for name, layer in one.items()})
-    spreads = sampled.pick(lambda one: {name: layer.spread for name, layer in one.items()})
+    stds = sampled.pick(lambda one: {name: layer.std for name, layer in one.items()})
     charts.append(by_layer.over_time(lab, "Mean", means, y="mean", log=False, scale="diverging"))
-    charts.append(by_layer.over_time(lab, "Spread", spreads, y="standard deviation"))
+    charts.append(by_layer.over_time(lab, "Standard deviation", stds, y="standard deviation"))
     if bounded:
         stuck = sampled.pick(lambda one: {name: one[name].stuck for name in bounded if name in one})
         options: dict[str, Any] = {"log": False, "y": "%", "y_range": (0, 100), "scale": "density"}
@@ -144,7 +148,7 @@ def feature_maps(lab: Run) -> list[Chart]:
     inputs = step.inputs
     if isinstance(inputs, Tensor) and inputs.ndim == layers[0].values.ndim:
         charts.append(_maps("Input", inputs[0], f"{when(lab, step)}: its first sample", "gray"))
-    for layer in spread_out(layers, MOST_MAPPED_LAYERS):
+    for layer in evenly_spaced(layers, MOST_MAPPED_LAYERS):
         shape = " × ".join(map(str, layer.values.shape[1:]))
         signed = bool((layer.values[0] < 0).any())
         charts.append(
@@ -187,7 +191,7 @@ def moments(values: Tensor) -> tuple[float, float]:
     return float(mean.real), norm(values - mean) / math.sqrt(values.numel())
 
 
-def spread_out(items: Sequence[T], most: int) -> list[T]:
+def evenly_spaced(items: Sequence[T], limit: int) -> list[T]:
     """The first, the last, and some evenly between them."""
-    places = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
+    places = np.linspace(0, len(items) - 1, min(limit, len(items))).round().astype(int)
     return [items[place] for place in places]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from labkit.charts import Bars, Chart, Image, Line, Points, image_grid
+from labkit.charts.marks import Mark
 from labkit.engine.step import Step
 from labkit.engine.values import align
 from labkit.journal.view import Run
@@ -38,7 +39,7 @@ def sample_losses(lab: Run) -> list[Chart]:
         order = order[:: math.ceil(len(order) / MOST_BARS)]
         rows = [f"row {row} of the batch" for row in order.tolist()]
         places = range(len(order))
-        marks: list[Any] = [Bars(places, before[order], color="blue", names=rows)]
+        marks: list[Mark] = [Bars(places, before[order], color="blue", names=rows)]
         if not torch.equal(before.nan_to_num(), after.nan_to_num()):
             marks[0].label, marks[0].opacity = "before weighting", 0.6
             marks.append(Points(places, after[order], label="after", color="orange", names=rows))
@@ -70,9 +71,9 @@ def _counted(step: Step, name: str) -> Tensor:
     return (losses.new_ones(()) if mask is None else mask).bool().expand_as(losses)
 
 
-def row_means(losses: Tensor, counted: Tensor, kept_axes: int = 1) -> Tensor:
+def row_means(losses: Tensor, counted: Tensor, leading_axes: int = 1) -> Tensor:
     """The mean over the elements that count. It is 0 where none does."""
-    shape = (*losses.shape[:kept_axes], -1)
+    shape = (*losses.shape[:leading_axes], -1)
     sums = torch.where(counted, losses.detach().float(), 0).reshape(shape).sum(-1)
     return (sums / counted.reshape(shape).sum(-1).clamp(min=1)).cpu()
 
@@ -103,8 +104,8 @@ def positions(lab: Run) -> list[Chart]:
         note = f"{when(lab, step)}: {int(counted.sum()):,} of {counted.numel():,} positions count"
         charts.append(Chart(title, marks, x="position", y="row", note=note, width=2, height=1.3))
         mean = Line(means.sum(0) / counted.sum(0), dots=means.shape[1] <= 40, gaps=True)
-        options: dict[str, Any] = {"x": "position", "y": "loss", "note": "Of the rows that count"}
-        charts.append(Chart(titled("Mean", name, step.losses), mean, height=1.3, **options))
+        title, note = titled("Mean", name, step.losses), "Of the rows that count"
+        charts.append(Chart(title, mean, height=1.3, x="position", y="loss", note=note))
     if not charts:
         raise NothingToShow("Each sample has one loss here, so there are no positions.")
     return charts

@@ -9,12 +9,12 @@ from weakref import WeakKeyDictionary
 from labkit.journal.view import Run
 
 T = TypeVar("T")
-_KEPT: WeakKeyDictionary[Run, dict[Hashable, Any]] = WeakKeyDictionary()
+_CACHE: WeakKeyDictionary[Run, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
-def kept(lab: Run, key: Hashable, make: Callable[[], T]) -> T:
+def cached(lab: Run, key: Hashable, make: Callable[[], T]) -> T:
     """The lab's own `make()`, made once. It must not refer to the lab, which would never go."""
-    mine = _KEPT.setdefault(lab, {})
+    mine = _CACHE.setdefault(lab, {})
     if key not in mine:
         mine[key] = make()
     return mine[key]

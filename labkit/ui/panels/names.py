@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sized
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from labkit.analysis.probes.layers import label_of
 from labkit.engine.formula import Part, spell
@@ -36,7 +36,7 @@ def class_names(lab: Run, output: str, count: int) -> list[str]:
 
 
 def feature_names(lab: Run, count: int) -> list[str] | None:
-    names: Any = getattr(lab.data, "features", None)
+    names = getattr(lab.data, "features", None)
     return None if names is None or len(names) != count else [str(name) for name in names]
 
 
@@ -45,11 +45,11 @@ def plane_names(lab: Run) -> list[str]:
 
 
 def titled(title: str, output: str, outputs: Sized) -> str:
-    """A chart's title names its output only where there are several."""
+    """A chart's title, which names its output only where there are several."""
     return f"{title}: {output}" if len(outputs) > 1 else title
 
 
-def brief(setting: Any) -> str:
+def brief(setting: object) -> str:
     """A setting as one would type it: without the options that are at their defaults."""
     if isinstance(setting, Mapping):
         return ", ".join(f"{key}: {brief(part)}" for key, part in setting.items())

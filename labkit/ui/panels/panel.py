@@ -11,13 +11,16 @@ from labkit.charts.chart import Chart, as_charts
 from labkit.journal.view import Run
 
 
+Draw = Callable[[Run], Charts]
+
+
 class NothingToShow(Exception):
     """Raised inside a panel that has no picture for this lab. The reason takes its place."""
 
 
 @dataclass(frozen=True, repr=False)
 class Panel:
-    """`draw(lab)` returns charts. `hint` says in one line what to look for in them.
+    """A named view of a lab: `draw(lab)` returns charts, and `hint` says what to look for.
 
     A plain function serves as a panel too: its name is the title, and its docstring the hint.
     The dashboard offers a panel for its `stage`, and only to labs for which `applies` is true.
@@ -28,12 +31,12 @@ class Panel:
     """
 
     name: str
-    draw: Callable[[Any], Any]
+    draw: Draw
     _: KW_ONLY
     title: str = ""
     stage: str | None = None
     hint: str = ""
-    applies: Callable[[Any], Any] = lambda lab: True
+    applies: Callable[[Run], object] = lambda lab: True
 
     def __post_init__(self) -> None:
         if not callable(self.draw):
@@ -50,8 +53,14 @@ class Panel:
         return f"Panel({self.name!r})"
 
 
-def from_function(draw: Callable[[Any], Any], **options: Any) -> Panel:
+PanelLike = Panel | str | Draw
+
+
+def from_function(
+    draw: Draw, stage: str | None = None, applies: Callable[[Run], object] = lambda lab: True
+) -> Panel:
     """A panel named after a function, with the first paragraph of its docstring as the hint."""
     name = getattr(draw, "__name__", type(draw).__name__).strip("<>")
     about = inspect.getdoc(draw) if inspect.isroutine(draw) else None
-    return Panel(name, draw, hint=" ".join((about or "").split("\n\n")[0].split()), **options)
+    hint = " ".join((about or "").split("\n\n")[0].split())
+    return Panel(name, draw, hint=hint, stage=stage, applies=applies)

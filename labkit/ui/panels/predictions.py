@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +32,7 @@ def confusion(lab: Run) -> list[Chart]:
     ]
 
 
-def _confusion(lab: Run, name: str, verdict: Verdict, rows: str, outputs: Any) -> list[Chart]:
+def _confusion(lab: Run, name: str, verdict: Verdict, rows: str, outputs: Sized) -> list[Chart]:
     title, (classes, predicted, true, _) = titled("Confusion", name, outputs), verdict
     if not len(true):
         return [Chart(title, note="There is no finite prediction with a target.")]
@@ -89,12 +91,12 @@ def predictions(lab: Run) -> list[Chart]:
         fit = f"R² {1 - squared / variance:.3g} on" if variance else "On"
         dots = torch.linspace(0, len(true) - 1, min(len(true), MOST_DOTS)).round().long()
         ends = [float(true.min()), float(true.max())]
-        style: dict[str, Any] = {"size": 5, "opacity": 0.6, "color": "blue"}
+        points = partial(Points, size=5, opacity=0.6, color="blue")
         charts += [
             Chart(
                 title,
                 Line(ends, ends, color="gray", dashed=True, width=1),
-                Points(true[dots], predicted[dots], **style),
+                points(true[dots], predicted[dots]),
                 x=f"true{unit}",
                 y="predicted",
                 note=f"{fit} {rows}",
@@ -102,7 +104,7 @@ def predictions(lab: Run) -> list[Chart]:
             Chart(
                 titled("Errors", name, found),
                 Rule(y=0),
-                Points(predicted[dots], errors[dots], **style),
+                points(predicted[dots], errors[dots]),
                 x="predicted",
                 y="predicted − true",
                 note=f"Root mean square {squared**0.5:.3g}",

@@ -6,13 +6,15 @@ import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import process_time
-from typing import Any
+from typing import Generic, TypeVar
 
 from labkit.engine.step import Step
 from labkit.journal.replay import ReplayError
 from labkit.journal.view import Run
-from labkit.ui.panels.memory import kept
+from labkit.ui.panels.memory import cached
 
+T = TypeVar("T")
+U = TypeVar("U")
 PATIENCE = 2.0  # seconds that a panel may work on a lab that stands still
 MOST_SAMPLES = 48
 REPLAY_COST = 0.3  # of a plain step, in inspected steps
@@ -34,29 +36,29 @@ def is_training(lab: Run) -> bool:
 
 
 @dataclass(frozen=True)
-class Sampled:
+class Sampled(Generic[T]):
     """What a measure gave at some steps of the run, in order, and at the step at hand."""
 
     iterations: list[int]
-    values: list[Any]
+    values: list[T]
     step: Step
-    now: Any
+    now: T
     note: str
 
-    def pick(self, part: Callable[[Any], Any]) -> Sampled:
+    def pick(self, part: Callable[[T], U]) -> Sampled[U]:
         values = [part(value) for value in self.values]
         return Sampled(self.iterations, values, self.step, part(self.now), self.note)
 
 
 def sample(
-    lab: Run, measure: Callable[[Step], Any], field: str, *, most: int = MOST_SAMPLES
-) -> Sampled:
-    """`measure(step)`, which reads up to `field`, now and at no more than `most` earlier steps."""
+    lab: Run, measure: Callable[[Step], T], field: str, *, limit: int = MOST_SAMPLES
+) -> Sampled[T]:
+    """`measure(step)`, which reads up to `field`, now and at no more than `limit` earlier steps."""
     started = process_time()
     step = step_at_hand(lab, field)
     now = measure(step)
     seconds = process_time() - started
-    trail = trail_of(lab, measure.__qualname__, most)
+    trail = trail_of(lab, measure.__qualname__, limit)
     if step is not lab.current:
         trail.foresee(lab, now)
         seconds = trail.seconds = min(trail.seconds or seconds, seconds)
@@ -65,28 +67,28 @@ def sample(
     return trail.sampled(lab, found | {step.iteration: now}, step, now)
 
 
-def trail_of(lab: Run, name: str, most: int) -> Trail:
-    trail = kept(lab, ("trail", name), lambda: Trail(most))
+def trail_of(lab: Run, name: str, limit: int) -> Trail:
+    trail = cached(lab, ("trail", name), lambda: Trail(limit))
     trail.catch_up(lab)
     return trail
 
 
-class Trail:
+class Trail(Generic[T]):
     """One sample for each stretch of `stride` steps. The stride doubles as the run grows."""
 
-    def __init__(self, most: int) -> None:
-        self.most = most
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
         self.seconds = 0.0  # to inspect and measure one step
         self._restart(None)
 
     def _restart(self, revision: int | None) -> None:
         self.revision, self.stride, self.refused = revision, 1, False
-        self.samples: dict[int, tuple[int, Any]] = {}  # by stretch: the step, and its value
-        self._foreseen: tuple[int, Any] | None = None
+        self.samples: dict[int, tuple[int, T | None]] = {}  # by stretch: the step, and its value
+        self._foreseen: tuple[int, T] | None = None
         self._too_far: set[int] = set()  # stretches that there was no time for
 
-    def foresee(self, lab: Run, value: Any) -> None:
-        """A peek is a free sample, if the step then runs as it was seen."""
+    def foresee(self, lab: Run, value: T) -> None:
+        """Note a peek's value: a free sample, if the step then runs as it was seen."""
         # Before the first step a change is part of the set-up, and no edit would tell of it.
         if 0 < lab.iteration == lab.history.length:
             self._foreseen = lab.iteration, value
@@ -95,7 +97,7 @@ class Trail:
         history = lab.history
         if history.revision != self.revision:
             self._restart(history.revision)
-        while history.length > self.most * self.stride:
+        while history.length > self.limit * self.stride:
             self.stride *= 2
             self._too_far = set()
             usable = (pair for pair in self.samples.values() if pair[1] is not None)
@@ -106,7 +108,7 @@ class Trail:
                 self.samples.setdefault(at // self.stride, self._foreseen)
             self._foreseen = None
 
-    def fill(self, lab: Run, measure: Callable[[Step], Any], seconds: float) -> dict[int, Any]:
+    def fill(self, lab: Run, measure: Callable[[Step], T | None], seconds: float) -> dict[int, T]:
         """Replay as many missing samples as there is time for, and return all that are known."""
 
         def note(step: Step) -> None:
@@ -123,7 +125,7 @@ class Trail:
                 self.samples[failed // self.stride] = failed, None
         return {at: value for at, value in self.samples.values() if value is not None}
 
-    def sampled(self, lab: Run, found: dict[int, Any], step: Any, now: Any) -> Sampled:
+    def sampled(self, lab: Run, found: dict[int, T], step: Step, now: T) -> Sampled[T]:
         iterations = sorted(found)
         note = f"At {len(found)} steps of the run" if len(found) > 1 else "At one step so far"
         if self.refused or (lab.iteration and not lab.history.landmarks):
@@ -146,8 +148,8 @@ class Trail:
             return [at for at, steps in replays.items() if steps <= 3][:1]
 
         def cost(chosen: list[int]) -> float:
-            walked = (min(replays[at], at - last) for last, at in zip([0, *chosen], chosen))
-            return seconds * (len(chosen) + REPLAY_COST * sum(walked))
+            replayed = (min(replays[at], at - last) for last, at in zip([0, *chosen], chosen))
+            return seconds * (len(chosen) + REPLAY_COST * sum(replayed))
 
         wanted = list(replays)
         while cost(wanted) > PATIENCE:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from labkit.charts import Chart, Line, Rule
+from labkit.charts.colors import Color
 from labkit.charts.marks import Mark
 from labkit.journal.view import Run
 from labkit.ui.panels.names import shorten
@@ -28,7 +31,7 @@ def split_line(
     return lines
 
 
-def edit_marks(lab: Run, color: Any = None) -> list[Rule]:
+def edit_marks(lab: Run, color: Color | None = None) -> list[Rule]:
     return [
         Rule(
             x=edit.iteration,
@@ -40,7 +43,7 @@ def edit_marks(lab: Run, color: Any = None) -> list[Rule]:
     ]
 
 
-def over_steps(lab: Run, title: str, *marks: Mark | list[Any], **options: Any) -> Chart:
+def over_steps(lab: Run, title: str, *marks: Mark | Sequence[Mark], **options: Any) -> Chart:
     """A chart of the whole recorded run. After a rewind, a solid rule shows where the lab is."""
     length = lab.history.length
     here = [Rule(x=lab.iteration, dashed=False, color="ink")] * (lab.iteration < length)
@@ -53,7 +56,7 @@ def over_steps(lab: Run, title: str, *marks: Mark | list[Any], **options: Any) -
     return Chart(title, *marks, edit_marks(lab), here, x="step", timeline=True, **options)
 
 
-def needs_log(*values: Any, ratio: float = 300) -> bool:
+def needs_log(*values: ArrayLike, ratio: float = 300) -> bool:
     """Whether no value is negative, and the positive ones lie too far apart for a linear axis."""
     joined = np.concatenate([np.empty(0), *map(np.ravel, values)])
     positive = joined[(joined > 0) & (joined < np.inf)]

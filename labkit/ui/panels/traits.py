@@ -9,14 +9,14 @@ from labkit.journal.view import Run
 from labkit.ui.panels import verdicts
 from labkit.ui.panels.forward import has_maps
 from labkit.ui.panels.losses import has_positions
-from labkit.ui.panels.memory import kept
+from labkit.ui.panels.memory import cached
 from labkit.ui.panels.verdicts import is_plane, one_per_row
 
 
 def traits(lab: Run) -> set[str]:
-    """They are read off one step, and again only after a new loss, stage or layer."""
+    """What a lab has, read off one step, and again only after a new loss, stage or layer."""
     made_of = id(lab.settings["loss"]), tuple(lab.stages), tuple(map(type, lab.model.modules()))
-    known: dict[object, set[str]] = kept(lab, "traits", dict)
+    known: dict[object, set[str]] = cached(lab, "traits", dict)
     if made_of not in known:
         try:
             found = _read(lab)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 from torch import Tensor
 
@@ -96,14 +96,14 @@ def blocks(lab: Run) -> list[Chart]:
         own = [member.name for member in block.members]
         rows = range(len(names), len(names) + len(own))
         names += own
-        style: dict[str, Any] = {"horizontal": True, "color": color, "names": own}
+        bars = partial(Bars, rows, horizontal=True, color=color, names=own)
         starts = [member.start for member in block.members]
         lengths = [len(member.range) for member in block.members]
         label = f"{color}: {brief(block.updater)}" if len(found) > 1 else brief(block.updater)
         # The pale bar is the whole block. A bias alone would be too thin to see.
-        places.append(Bars(rows, len(block.range), base=starts[0], width=1, opacity=0.15, **style))
-        places.append(Bars(rows, lengths, base=starts, label=label, **style))
-        counts.append(Bars(rows, [block.counts[name] for name in own], **style))
+        places.append(bars(len(block.range), base=starts[0], width=1, opacity=0.15))
+        places.append(bars(lengths, base=starts, label=label))
+        counts.append(bars([block.counts[name] for name in own]))
     trained = sum(member.parameter.numel() for block in found for member in block.members)
     frozen = sum(parameter.numel() for parameter in lab.model.parameters()) - trained
     note = f"{trained:,} values train" + f", and {frozen:,} are frozen" * (frozen > 0)
@@ -129,22 +129,22 @@ def blocks(lab: Run) -> list[Chart]:
 
 def weights(lab: Run) -> list[Chart]:
     """Weights should move away from their start and then level off. Decay holds them back."""
-    sampled = sample(lab, _weight_spreads, "changes")
+    sampled = sample(lab, _weight_stds, "changes")
     now = _weights(sampled.step, dict(lab.model.named_parameters()))
     return [
         by_layer.distributions("Weights", now),
-        by_layer.over_time(lab, "Spread over time", sampled, y="standard deviation"),
+        by_layer.over_time(lab, "Standard deviation over time", sampled, y="standard deviation"),
     ]
 
 
 def _weights(step: Step, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without the biases, unless the model has nothing else."""
+    """The weights by layer, without the biases, unless the model has nothing else."""
     real = {name: one for name, one in parameters.items() if one.numel()}
     return labelled(step, {name: one for name, one in real.items() if one.ndim > 1} or real)
 
 
-def _weight_spreads(step: Step) -> dict[str, float]:
-    """Before the step."""
+def _weight_stds(step: Step) -> dict[str, float]:
+    """The standard deviation of each layer's weights, before the step."""
     before = {name: value - step.changes.get(name, 0) for name, value in step.parameters.items()}
     return {name: moments(values)[1] for name, values in _weights(step, before).items()}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable
 from time import process_time
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ def judged_heads(lab: Run, step: Step) -> list[Head]:
 
 
 def verdict_of(head: Head, step: Step) -> Verdict | None:
-    """None where the loss is the user's own and the shapes do not tell what it compares."""
+    """An output beside its target. None if a custom loss and the shapes leave it unclear."""
     output, target, mask = head.pair(step)
     if not (isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim):
         return None
@@ -95,19 +95,19 @@ def can_read(training: Data) -> bool:
     return training.rows is not None or open_cursor(training).replayable
 
 
-def some_rows(data: Data, most: int) -> Data:
+def some_rows(data: Data, limit: int) -> Data:
     """Up to so many rows, always the same ones, in an order of which any start is a fair sample."""
     if data.rows is None:
         return data
-    part = data.take(torch.randperm(len(data), generator=torch.Generator().manual_seed(0))[:most])
+    part = data.take(torch.randperm(len(data), generator=torch.Generator().manual_seed(0))[:limit])
     inputs = list(leaves(part.x))
     if inputs and all(x.is_floating_point() and x[0].numel() <= SMALL_ROW for x in inputs):
         part.batch_size = max(part.batch_size or 1, MOST_ROWS_LIVE)
     return part
 
 
-def batches_of(lab: Run, data: Data, most: int) -> Iterable[Batch]:
-    for batch in _cursor(lab._trainer, some_rows(data, most)).every_batch():
+def batches_of(lab: Run, data: Data, limit: int) -> Iterable[Batch]:
+    for batch in _cursor(lab._trainer, some_rows(data, limit)).every_batch():
         yield from pieces_of(lab, batch)
 
 
@@ -121,7 +121,7 @@ def pieces_of(lab: Run, batch: Batch) -> Iterable[Batch]:
 
 
 def forward_all(lab: Run, batches: Iterable[Batch], read: Callable[[Step], T]) -> list[T]:
-    """`read(step)` for each batch, walked as an evaluation walks it, up to the loss stage."""
+    """`read(step)` for each batch, run as an evaluation runs it, up to the loss stage."""
     trainer, results = lab._trainer, []
     with lab._reading(), looking(trainer, averaged=True):
         plan = trainer.plan[: trainer.names.index("loss")]
@@ -137,21 +137,21 @@ def forward_all(lab: Run, batches: Iterable[Batch], read: Callable[[Step], T]) -
 
 
 def survey(
-    lab: Run, data: Data, which: str, read: Callable[[Step], T], most: int = MOST_ROWS
+    lab: Run, data: Data, which: str, read: Callable[[Step], T], limit: int = MOST_ROWS
 ) -> tuple[list[T], str]:
     """`read(step)` over as much of the data as there is time for, and how much that was."""
     live = is_training(lab)
-    most, rows = min(most, MOST_ROWS_LIVE) if live else most, 0
+    limit, rows = min(limit, MOST_ROWS_LIVE) if live else limit, 0
     deadline = process_time() + (LIVE_SECONDS if live else PATIENCE)
 
     def go_on(batch: Batch) -> bool:
         nonlocal rows
-        if rows and (rows >= most or process_time() > deadline):
+        if rows and (rows >= limit or process_time() > deadline):
             return False
         rows += count_rows(batch.y, batch.x)
         return True
 
-    results = forward_all(lab, itertools.takewhile(go_on, batches_of(lab, data, most)), read)
+    results = forward_all(lab, itertools.takewhile(go_on, batches_of(lab, data, limit)), read)
     if not results:
         raise NothingToShow(f"The {which} data gave no batch.")
     out_of = f" of {len(data):,}" if data.rows is not None and rows < len(data) else ""
@@ -159,7 +159,7 @@ def survey(
 
 
 def in_own_units(lab: Run, output: str, verdict: Verdict) -> dict[str, Verdict]:
-    """A table's numeric targets were scaled for training. Here each is itself again, by name."""
+    """The verdict by target name, with a table's numeric targets scaled back to their units."""
     encoding = lab.data._table.encoding if lab.data and lab.data._table else None
     if encoding is None or encoding.classes or verdict.classes or output != "output":
         return {output: verdict}
@@ -176,5 +176,5 @@ def one_per_row(verdict: Verdict | None) -> bool:
     return verdict is not None and verdict.true.numel() == len(verdict.true)
 
 
-def is_plane(inputs: Any) -> bool:
+def is_plane(inputs: object) -> bool:
     return isinstance(inputs, Tensor) and inputs.is_floating_point() and inputs.shape[1:] == (2,)

@@ -4,9 +4,10 @@ import html
 from asyncio import TimerHandle
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from time import perf_counter
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import ipywidgets
+from ipywidgets import Widget
 
 from labkit.charts import Chart
 from labkit.journal.stepping import FRAME_SECONDS
@@ -20,17 +21,17 @@ PICTURE_DELAY = 1.0  # seconds of rest before the saved picture is drawn again
 PICTURE_PERIOD = 30.0  # at least, between pictures while the lab plays
 
 
-def styled(widget: Any, *classes: str) -> Any:
+def styled(widget: Widget, *classes: str) -> Widget:
     for name in classes:
         widget.add_class(name)
     return widget
 
 
-def set_class(widget: Any, name: str, on: bool) -> None:
+def set_class(widget: Widget, name: str, on: bool) -> None:
     (widget.add_class if on else widget.remove_class)(name)
 
 
-def set_shown(widget: Any, shown: bool) -> None:
+def set_shown(widget: Widget, shown: bool) -> None:
     widget.layout.display = None if shown else "none"
 
 
@@ -41,14 +42,14 @@ def notice(text: str, kind: str = "", heading: str = "") -> str:
     return f'<div class="lk-notice lk-{kind}" role="{role}">{heading}{html.escape(text)}</div>'
 
 
-def walk(widget: Any) -> Iterator[Any]:
+def walk(widget: Widget) -> Iterator[Widget]:
     """A widget and every widget inside it."""
     yield widget
     for child in getattr(widget, "children", ()):
         yield from walk(child)
 
 
-def discard(widget: Any) -> None:
+def discard(widget: Widget) -> None:
     """Close a widget with all that it holds. ipywidgets keeps each alive until it is closed."""
     for part in list(walk(widget)):
         if isinstance(part, Board) and part is not widget:
@@ -87,13 +88,19 @@ class Board(ipywidgets.VBox):
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
-    def do(self, command: Callable[[Any], object], key: Hashable = None) -> None:
+    def do(self, command: Callable[[Run], object], key: Hashable = None) -> None:
         """Queue `command(lab)`, from any thread. An error in it is shown on the board."""
         self._commands.put(lambda: self._run(command), key)
 
-    def keep_fresh(self, work: Callable[[], object], **pace: Any) -> Job:
+    def keep_fresh(
+        self,
+        work: Callable[[], object],
+        *,
+        period: float = FRAME_SECONDS,
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> Job:
         """Call `work()` after the lab has changed, as often as `Job` and the time budget allow."""
-        self._jobs.append(Job(work, **pace))
+        self._jobs.append(Job(work, period=period, wanted=wanted))
         return self._jobs[-1]
 
     def attach(self, lab: Run) -> None:
@@ -128,7 +135,7 @@ class Board(ipywidgets.VBox):
         self._wait(None)
         discard(self)
 
-    def _ipython_display_(self, **_: Any) -> None:
+    def _ipython_display_(self, **_: object) -> None:
         from IPython.display import display
 
         if self.closed:
@@ -147,7 +154,7 @@ class Board(ipywidgets.VBox):
         return [widget for widget in walk(self) if isinstance(widget, Canvas)]
 
     def _close_earlier_runs(self) -> None:
-        """Their output is gone, so nobody could pause what they had set playing."""
+        """Close the boards of this cell's earlier runs, and pause what only they could pause."""
         for board in list(Board._open):
             if not (self._cell and board._cell):
                 continue
@@ -156,7 +163,7 @@ class Board(ipywidgets.VBox):
                 if board.lab.playing and all(other.lab is not board.lab for other in Board._open):
                     board.lab.pause()
 
-    def _run(self, command: Callable[[Any], object]) -> None:
+    def _run(self, command: Callable[[Run], object]) -> None:
         if self.closed:
             return
         self.message = ""

@@ -8,7 +8,7 @@ from typing import Any
 import anywidget
 import traitlets
 
-from labkit.charts.chart import Chart, as_charts
+from labkit.charts.chart import Chart, Charts, as_charts
 from labkit.charts.colors import COLORS, SCALES, SERIES
 from labkit.ui.widgets.frames import encode
 
@@ -53,7 +53,7 @@ class Canvas(anywidget.AnyWidget):
 
     def __init__(
         self,
-        charts: Any = (),
+        charts: Charts = (),
         *,
         on_click: Callable[[Pointer], None] | None = None,
         on_drag: Callable[[Pointer], None] | None = None,
@@ -79,13 +79,13 @@ class Canvas(anywidget.AnyWidget):
         """False once the browser has said that the canvas is out of sight."""
         return not self._views or any(self._views.values())
 
-    def draw(self, charts: Any, *, hint: str = "", error: str = "") -> None:
+    def draw(self, charts: Charts, *, hint: str = "", error: str = "") -> None:
         """Send one frame, with a line of advice under the charts or an error above them."""
         charts = as_charts(charts)
         self.frame = encode(charts, hint=hint, error=error)
         self.charts = charts
 
-    def _receive(self, message: dict[str, Any], buffers: Any) -> None:
+    def _receive(self, message: dict[str, Any], buffers: object) -> None:
         kind = message.get("kind")
         if kind == "visible":
             # Replaced, not changed: the training thread may be reading it.

@@ -1,14 +1,15 @@
 """The dashboard: what a lab looks like in a notebook."""
 
 import itertools
-from typing import Any
+from collections.abc import Iterable
 
 import ipywidgets
 
-from labkit import panels as catalogue
-from labkit import probes
+from labkit.analysis.probes.diagnosis import alerts
 from labkit.engine.patterns import as_list
 from labkit.journal.view import Run
+from labkit.ui.panels import catalogue
+from labkit.ui.panels.panel import Panel, PanelLike
 from labkit.ui.widgets.board import Board, notice, set_class, set_shown, styled
 from labkit.ui.widgets.live import curve_panels
 from labkit.ui.widgets.notebook import shell
@@ -30,7 +31,12 @@ class Dashboard(Board):
     "!stages" and "!findings".
     """
 
-    def __init__(self, lab: Run, panels: Any = None, controls: Any = None) -> None:
+    def __init__(
+        self,
+        lab: Run,
+        panels: PanelLike | Iterable[PanelLike] | None = None,
+        controls: str | Iterable[str] | None = None,
+    ) -> None:
         # Everything that can be refused is checked before the first widget is made.
         chosen = None if panels is None else [catalogue.resolve(one) for one in as_list(panels)]
         settings, parts = _choose_controls(controls)
@@ -38,9 +44,9 @@ class Dashboard(Board):
         self.panels, self.controls = chosen, controls
         self.forks: list[Run] = []
         self._fork_board: Dashboard | None = None
-        self._tabs: dict[str, Any] = {}
+        self._tabs: dict[str, ipywidgets.Button] = {}
         self._extra: PanelView | None = None
-        children: list[Any] = []
+        children: list[ipywidgets.Widget] = []
         if "play" in parts:
             omit = {"timeline": "Back", "stages": "Next stage"}
             fork = self._fork if "timeline" in parts else None
@@ -55,7 +61,7 @@ class Dashboard(Board):
         shown = curve_panels(lab) if chosen is None else chosen
         self.views = [PanelView(self, panel) for panel in shown or [None]]
         children.append(styled(ipywidgets.HBox(self.views), "lk-panels"))
-        notices = Notices(self, probes.alerts if "findings" in parts else None)
+        notices = Notices(self, alerts if "findings" in parts else None)
         children += [notices, strip, strip.produced] if strip else [notices]
         if chosen is None:
             self._tab_row = styled(ipywidgets.HBox(), "lk-tabs")
@@ -71,7 +77,7 @@ class Dashboard(Board):
         names = None if self.panels is None else [panel.name for panel in self.panels]
         return f"Dashboard(panels={names})"
 
-    def select(self, panel: Any) -> None:
+    def select(self, panel: PanelLike | None) -> None:
         """Open a panel under the curves, or none."""
         if self._extra is None:
             raise ValueError("This dashboard shows a fixed list of panels. Use lab.show() for all.")
@@ -82,12 +88,12 @@ class Dashboard(Board):
             set_class(tab, "lk-chosen", panel is not None and name == panel.name)
         self.wake()
 
-    def _others(self) -> list[Any]:
+    def _others(self) -> list[Panel]:
         on_show = [getattr(view.panel, "name", None) for view in self.views]
         return [panel for panel in catalogue.available(self.lab) if panel.name not in on_show]
 
     def _offer_panels(self) -> None:
-        """Which panels apply depends on the settings, and those can change."""
+        """Show a tab for each panel that applies under the present settings."""
         panels = {panel.name: panel for panel in self._others()}
         for name, panel in panels.items():
             if name not in self._tabs:
@@ -111,28 +117,28 @@ class Dashboard(Board):
         if self._extra is not None:
             self.select(next((panel for panel in self._others() if panel.stage == stage), None))
 
-    def _fork(self, lab: Any) -> None:
-        """The fork gets a name in the notebook, and a dashboard under this one."""
+    def _fork(self, lab: Run) -> None:
+        """Fork the lab, name the fork in the notebook, and show its dashboard under this one."""
         lab.pause()
         fork = lab.fork()
         self.forks.append(fork)
         names = shell().user_ns if shell() else {}
         name = next(f"fork_{n}" for n in itertools.count(1) if f"fork_{n}" not in names)
         names[name] = fork
-        kept = [child for child in self.children if child is not self._fork_board]
+        others = [child for child in self.children if child is not self._fork_board]
         if self._fork_board:
             self._fork_board.lab.pause()
             self._fork_board.close()
         self._fork_board = Dashboard(fork, self.panels, self.controls)
         self._fork_board._cell = self._cell
-        self.children = [*kept, self._fork_board]
+        self.children = [*others, self._fork_board]
         self.message = notice(
             f"Forked at step {fork.iteration:,}. The copy is shown below, and is the variable "
             f"{name}: pass both to lk.compare."
         )
 
 
-def _choose_controls(controls: Any) -> tuple[list[str], list[str]]:
+def _choose_controls(controls: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
     """The settings to offer, and the other parts to show."""
     groups = {name: [name] for name in (*SETTINGS, *PARTS)}
     groups["regularization"] = ["l1", "l2", "weight_decay"]

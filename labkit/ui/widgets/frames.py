@@ -4,7 +4,6 @@ import json
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ def encode(charts: Sequence[Chart], *, hint: str = "", error: str = "") -> bytes
     arrays: list[bytes] = []
     offset = 0
 
-    def store(value: Any) -> Any:
+    def store(value: object) -> object:
         nonlocal offset
         if isinstance(value, np.generic):
             return value.item()
@@ -35,13 +34,13 @@ def encode(charts: Sequence[Chart], *, hint: str = "", error: str = "") -> bytes
     return b"".join([struct.pack("<I", len(header)), header, *arrays])
 
 
-def _chart(chart: Chart) -> dict[str, Any]:
+def _chart(chart: Chart) -> dict[str, object]:
     ticks = {"x_ticks": chart.x_ticks, "y_ticks": chart.y_ticks}
     pairs = {name: None if given is None else list(given.items()) for name, given in ticks.items()}
     return {**vars(chart), **pairs, "marks": [_mark(mark) for mark in chart.marks]}
 
 
-def _mark(mark: Mark) -> dict[str, Any]:
+def _mark(mark: Mark) -> dict[str, object]:
     fields = {"kind": type(mark).__name__, **vars(mark)}
     if isinstance(mark, Image):
         with np.errstate(over="ignore"):

@@ -3,20 +3,24 @@
 import contextlib
 from collections.abc import Iterator
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING
 
-from labkit import panels
 from labkit.charts import Chart
 from labkit.journal.view import Run
+from labkit.ui.panels.catalogue import resolve
+from labkit.ui.panels.panel import Panel
 from labkit.ui.widgets.notebook import Slot, describe, shell, view
+
+if TYPE_CHECKING:
+    from labkit.ui.widgets.board import Board
 
 PATIENCE = 0.3  # seconds; a fit that ends sooner goes straight to its picture
 
 
-def curve_panels(lab: Run) -> list[Any]:
+def curve_panels(lab: Run) -> list[Panel]:
     """The loss curves, and those of the metrics if the lab has any."""
     measured = lab.settings["metrics"] or lab.settings["weighted_metrics"]
-    return [panels.resolve(name) for name in ("loss", "metrics")[: 1 + bool(measured)]]
+    return [resolve(name) for name in ("loss", "metrics")[: 1 + bool(measured)]]
 
 
 class _Curves:
@@ -26,7 +30,7 @@ class _Curves:
 
     def __init__(self, lab: Run) -> None:
         self.lab, self.started = lab, perf_counter()
-        self.board: Any = None
+        self.board: Board | None = None
         self.charts: list[Chart] = []
         self.slot = Slot("[Training curves]")
         self.slot.show({})
@@ -41,7 +45,7 @@ class _Curves:
             self.slot.show(view(self.board))
 
     def remember(self) -> None:
-        """The picture shows the run as the fit left it, whatever the cell does next."""
+        """Keep the charts as the fit left them, whatever the cell does next."""
         try:
             self.charts = [chart for panel in curve_panels(self.lab) for chart in panel(self.lab)]
         except Exception as error:

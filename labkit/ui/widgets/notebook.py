@@ -2,9 +2,13 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from labkit.charts import Chart, figure
+
+if TYPE_CHECKING:
+    from IPython.display import DisplayHandle
+    from ipywidgets import Widget
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _ADVICE = "This is a saved picture. Run the cell for the live controls."
@@ -36,7 +40,7 @@ def running_cell() -> tuple[str, str] | None:
     return cell, request["header"]["msg_id"]
 
 
-def view(widget: Any) -> dict[str, Any]:
+def view(widget: "Widget") -> dict[str, object]:
     return {WIDGET_VIEW: {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}}
 
 
@@ -45,9 +49,9 @@ class Slot:
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self._handle: Any = None
+        self._handle: DisplayHandle | None = None
 
-    def show(self, content: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
+    def show(self, content: dict[str, object], metadata: dict[str, object] | None = None) -> None:
         from IPython.display import display
 
         bundle = {"text/plain": self._text, **content}
@@ -57,7 +61,7 @@ class Slot:
             self._handle.update(bundle, raw=True, metadata=metadata or {})
 
     def show_picture(self, charts: Sequence[Chart]) -> None:
-        """A picture needs no kernel, so it is what a saved notebook shows."""
+        """Show the charts as a picture, which a saved notebook can show without a kernel."""
         try:
             png, size = figure(charts)._repr_png_()  # type: ignore[attr-defined]
         except Exception as error:

@@ -1,27 +1,27 @@
-"""The board that a blocking `fit` shows: curves and figures, with nothing to press."""
+"""The board that a blocking `fit` shows: curves and metrics, with nothing to press."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import ipywidgets
 
 from labkit.journal.view import Run
+from labkit.ui.panels.panel import Panel
 from labkit.ui.widgets.board import Board, styled
-from labkit.ui.widgets.transport import FIGURES_SECONDS, figures
+from labkit.ui.widgets.transport import METRICS_SECONDS, latest_metrics
 from labkit.ui.widgets.views import PanelView
 
 
 class Progress(Board):
-    def __init__(self, lab: Run, panels: Sequence[Any]) -> None:
+    def __init__(self, lab: Run, panels: Sequence[Panel]) -> None:
         super().__init__(lab)
         self._step = ipywidgets.HTML()
-        self._figures = styled(ipywidgets.HTML(), "lk-status")
-        self.keep_fresh(self._count, period=FIGURES_SECONDS)
+        self._metrics = styled(ipywidgets.HTML(), "lk-status")
+        self.keep_fresh(self._count, period=METRICS_SECONDS)
         views = [PanelView(self, panel) for panel in panels]
         for view in views:
             view.clicks = "none"
         self.children = [
-            styled(ipywidgets.HBox([self._step, self._figures]), "lk-transport"),
+            styled(ipywidgets.HBox([self._step, self._metrics]), "lk-transport"),
             styled(ipywidgets.HBox(views), "lk-panels"),
         ]
         self.refresh()
@@ -31,4 +31,4 @@ class Progress(Board):
             f"<b>step {self.lab.iteration:,}</b>&emsp;"
             '<span class="lk-caption">The kernel\'s stop button (■) pauses.</span>'
         )
-        self._figures.value = figures(self.lab)
+        self._metrics.value = latest_metrics(self.lab)

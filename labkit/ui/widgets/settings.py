@@ -3,15 +3,18 @@
 import dataclasses
 import html
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from threading import get_ident
 from typing import Any
 
 import ipywidgets
+from traitlets import Bunch
 
 from labkit.engine.clipping import Clip
-from labkit.engine.regularizers import L1, L2, WeightDecay
+from labkit.engine.regularizers import L1, L2, Regularizer, WeightDecay
+from labkit.engine.schedules import Scheduled
+from labkit.engine.updater import Updater
 from labkit.engine.updaters import SGD, Adadelta, Adagrad, Adam, RMSprop
 from labkit.journal.view import Run
 from labkit.ui.widgets.board import Board, discard, styled
@@ -25,6 +28,7 @@ LIMITS = (0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100)
 LOSS_WEIGHTS = (0, 0.001, 0.01, 0.03, 0.1, 0.3, 0.5, 1, 2, 3, 10, 30, 100)
 MOMENTA = (0, 0.5, 0.8, 0.9, 0.95, 0.99)
 SCHEDULED = "schedule"
+Option = str | float | None  # what a dropdown can show
 
 
 class Control:
@@ -33,13 +37,13 @@ class Control:
     def __init__(
         self,
         board: Board,
-        widget: Any,
-        read: Callable[[Run], Any],
+        widget: ipywidgets.Widget,
+        read: Callable[[Run], object],
         write: Callable[[Run, Any], None],
     ) -> None:
         self.board, self.read, self.write = board, read, write
         self.widget = styled(widget, "lk-setting")
-        self._shown: Any = ()
+        self._shown: object = ()
         self._showing: int | None = None  # the thread on which the widget is being updated
         widget.observe(self._chosen, "value")
 
@@ -58,7 +62,7 @@ class Control:
     def _show(self, value: Any) -> None:
         raise NotImplementedError
 
-    def _chosen(self, change: Any) -> None:
+    def _chosen(self, change: Bunch) -> None:
         def write(lab: Run) -> None:
             self._shown = ()  # if the lab refuses, the widget goes back
             if change.new != self.read(lab):
@@ -95,22 +99,22 @@ class Choice(Control):
         self,
         board: Board,
         label: str,
-        values: Sequence[Any],
-        read: Callable[[Run], Any],
+        values: Iterable[Option],
+        read: Callable[[Run], object],
         write: Callable[[Run, Any], None],
         zero: str = "off",
     ) -> None:
         self.values, self.zero = list(values), zero
         super().__init__(board, ipywidgets.Dropdown(description=label), read, write)
 
-    def _show(self, value: Any) -> None:
+    def _show(self, value: Option) -> None:
         if isinstance(value, int | float) and value not in self.values:
             self.values = sorted([*self.values, value])
         values = self.values if value in self.values else [*self.values, value]
         self.widget.options = [(self._label(one), one) for one in values]
         self.widget.index = values.index(value)
 
-    def _label(self, value: Any) -> str:
+    def _label(self, value: Option) -> str:
         if value is None or isinstance(value, str):
             return value or "–"
         return f"{value:g}" if value else self.zero
@@ -119,7 +123,7 @@ class Choice(Control):
 class Settings(ipywidgets.HBox):
     """A row of controls for the named `SETTINGS`."""
 
-    children: tuple[Any, ...]
+    children: tuple[ipywidgets.Widget, ...]
 
     def __init__(self, board: Board, names: Sequence[str] = SETTINGS) -> None:
         super().__init__()
@@ -130,8 +134,8 @@ class Settings(ipywidgets.HBox):
         }
         self._weighted = "loss_weights" in names
         self._weights: dict[str, Control] = {}
-        self._weights_for: Any = None
-        self._left: dict[str, Any] = {}  # updaters that were in use, to come back to as they were
+        self._weights_for: object = None
+        self._left: dict[str, dict[str, Updater]] = {}  # earlier updaters, to come back to
         board.keep_fresh(self._refresh)
 
     def _make(self, name: str) -> Control:
@@ -188,21 +192,21 @@ class Settings(ipywidgets.HBox):
         _set_updaters(lab, changed)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Scheduled) -> Option:
     return SCHEDULED if callable(value) else value
 
 
-def _updaters(lab: Run) -> dict[Any, Any]:
+def _updaters(lab: Run) -> dict[str, Updater]:
     given = lab.settings["updater"]
     return dict(given) if isinstance(given, Mapping) else {"*": given}
 
 
-def _set_updaters(lab: Run, updaters: dict[Any, Any]) -> None:
+def _set_updaters(lab: Run, updaters: dict[str, Updater]) -> None:
     lab.set(updater=updaters if isinstance(lab.settings["updater"], Mapping) else updaters["*"])
 
 
-def _momentum(lab: Run) -> Any:
-    """Adam's first beta is its momentum."""
+def _momentum(lab: Run) -> Option:
+    """The first updater's momentum, which for Adam is its first beta."""
     for updater in _updaters(lab).values():
         options = updater.options
         if "momentum" in options or "betas" in options:
@@ -211,7 +215,7 @@ def _momentum(lab: Run) -> Any:
 
 
 def _set_momentum(lab: Run, value: float) -> None:
-    def changed(updater: Any) -> Any:
+    def changed(updater: Updater) -> Updater:
         if "momentum" in updater.options:
             return updater.replace(momentum=value)
         if "betas" in updater.options:
@@ -229,12 +233,12 @@ def _set_size(lab: Run, size: int) -> None:
     lab.set(batch_size=size)
 
 
-def _coefficient(kind: Any, lab: Run) -> Any:
+def _coefficient(kind: type[Regularizer], lab: Run) -> Option:
     parts = [part for part in lab.settings["regularization"] if type(part) is kind]
     return _plain(parts[0].coefficient) if parts else 0
 
 
-def _set_coefficient(kind: Any, lab: Run, value: float) -> None:
+def _set_coefficient(kind: type[Regularizer], lab: Run, value: float) -> None:
     """Change the first regularizer of its kind, on the parameters that it was given."""
     parts = list(lab.settings["regularization"])
     place = next((place for place, part in enumerate(parts) if type(part) is kind), None)
@@ -245,7 +249,7 @@ def _set_coefficient(kind: Any, lab: Run, value: float) -> None:
     lab.set(regularization=[part for part in parts if part != kind(0)])
 
 
-def _limit(lab: Run) -> Any:
+def _limit(lab: Run) -> Option:
     clip = lab.settings["clip"]
     return 0 if clip is None else (clip.norm or clip.value) if type(clip) is Clip else "normalize"
 
@@ -268,7 +272,7 @@ def _outputs(lab: Run) -> list[str]:
         return []
 
 
-def _weights(outputs: list[str], lab: Run) -> dict[str, Any]:
+def _weights(outputs: list[str], lab: Run) -> dict[str, Scheduled | None]:
     given = lab.settings["loss_weights"]
     if isinstance(given, list | tuple):  # by position among all outputs, with a loss or not
         loss = lab.settings["loss"]
@@ -278,7 +282,7 @@ def _weights(outputs: list[str], lab: Run) -> dict[str, Any]:
     return dict(given) if isinstance(given, Mapping) else dict.fromkeys(outputs, given)
 
 
-def _weight(outputs: list[str], name: str, lab: Run) -> Any:
+def _weight(outputs: list[str], name: str, lab: Run) -> Option:
     weight = _weights(outputs, lab).get(name)
     return 1 if weight is None else _plain(weight)
 

@@ -2,7 +2,6 @@
 
 import html
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets
 
@@ -20,7 +19,7 @@ class StageStrip(ipywidgets.HBox):
         super().__init__()
         self.add_class("lk-strip")
         self.board, self.on_choose = board, on_choose
-        self.buttons: dict[str, Any] = {}
+        self.buttons: dict[str, ipywidgets.Button] = {}
         self.chosen: str | None = None
         self.produced = styled(ipywidgets.HTML(), "lk-produced")
         self._state: object = None

@@ -1,27 +1,27 @@
-"""Moving through a run: the buttons, the latest figures, the timeline, and what went wrong."""
+"""Moving through a run: the buttons, the latest metrics, the timeline, and what went wrong."""
 
 import html
 import math
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import anywidget
 import ipywidgets
 import traitlets
 
+from labkit.analysis.probes.findings import Finding
 from labkit.journal.view import Run
 from labkit.ui.widgets.board import Board, notice, set_shown, styled
 from labkit.ui.widgets.canvas import static
 from labkit.ui.widgets.notebook import describe
 
-FIGURES_SECONDS = 0.5  # numbers that change faster cannot be read
+METRICS_SECONDS = 0.5  # numbers that change faster cannot be read
 MOST_EDITS = 100
 MOST_FINDINGS = 3
 FIT_HINT = "fit is running, so the controls are off. The kernel's stop button (■) pauses it."
 
 
-def figures(lab: Run) -> str:
-    """The epoch, the latest loss and the latest validation figures, as HTML."""
+def latest_metrics(lab: Run) -> str:
+    """The epoch, the latest loss and the latest validation metrics, as HTML."""
     history = lab.history
     shown = {"epoch": f"{lab.epoch:,}"}
     columns = {"loss": history.values("loss")} if "loss" in history.names else {}
@@ -32,7 +32,7 @@ def figures(lab: Run) -> str:
         if len(values) and not math.isnan(values[-1]):
             shown[name] = f"{values[-1]:#.3g}".removesuffix(".")
     parts = (f"<span>{html.escape(name)} <b>{value}</b></span>" for name, value in shown.items())
-    return f'<div class="lk-figures">{" ".join(parts)}</div>'
+    return f'<div class="lk-metrics">{" ".join(parts)}</div>'
 
 
 class Transport(ipywidgets.HBox):
@@ -42,7 +42,7 @@ class Transport(ipywidgets.HBox):
         self,
         board: Board,
         *,
-        fork: Callable[[Any], object] | None = None,
+        fork: Callable[[Run], object] | None = None,
         omit: Collection[str] = (),
     ) -> None:
         self.board = board
@@ -54,7 +54,7 @@ class Transport(ipywidgets.HBox):
             "Back": ("back", "Undo one step", _back),
             "Fork": ("fork", "Copy the run as it stands, and go on separately", fork),
         }
-        self.buttons: dict[str, Any] = {}
+        self.buttons: dict[str, ipywidgets.Button] = {}
         for name, (icon, tooltip, command) in actions.items():
             if command and name not in omit:
                 button = styled(ipywidgets.Button(description=name, tooltip=tooltip), f"lk-{icon}")
@@ -64,9 +64,9 @@ class Transport(ipywidgets.HBox):
         super().__init__([*self.buttons.values(), self.status])
         self.add_class("lk-transport")
         board.keep_fresh(self._refresh)
-        board.keep_fresh(self._count, period=FIGURES_SECONDS)
+        board.keep_fresh(self._count, period=METRICS_SECONDS)
 
-    def _press(self, name: str, command: Callable[[Any], object]) -> None:
+    def _press(self, name: str, command: Callable[[Run], object]) -> None:
         if name == "Pause":
             self.board.lab.pause()  # safe on any thread, and sooner than the queue
         self.board.do(command)
@@ -82,11 +82,11 @@ class Transport(ipywidgets.HBox):
             button.disabled = lab._fitting or not usable.get(name, True)
 
     def _count(self) -> None:
-        self.status.value = figures(self.board.lab)
+        self.status.value = latest_metrics(self.board.lab)
 
 
 def _back(lab: Run) -> None:
-    """To the start of the open step, or else of the one before."""
+    """Rewind to the start of the open step, or else of the one before."""
     lab.pause()
     lab.rewind(lab.iteration if lab.current is not None else max(0, lab.iteration - 1))
 
@@ -130,7 +130,9 @@ class Timeline(anywidget.AnyWidget):
 class Notices(ipywidgets.HTML):
     """What a command answered, why Play stopped, and the findings of `alerts(lab)` if given."""
 
-    def __init__(self, board: Board, alerts: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, board: Board, alerts: Callable[[Run], Sequence[Finding]] | None = None
+    ) -> None:
         super().__init__()
         self.board, self.alerts, self.findings = board, alerts, ""
         self._diagnosed = (0, 0)  # the history's revision and the step, when last asked

@@ -1,9 +1,9 @@
 """A panel on a canvas of its own, so that each is drawn only while it is in sight."""
 
 from collections.abc import Callable
-from typing import Any
 
 from labkit.charts.chart import ROW_WIDTH, as_charts
+from labkit.ui.panels.panel import Draw
 from labkit.ui.widgets.board import Board
 from labkit.ui.widgets.canvas import Canvas, Pointer
 from labkit.ui.widgets.notebook import describe
@@ -21,7 +21,7 @@ class PanelView(Canvas):
     def __init__(
         self,
         board: Board,
-        panel: Callable[[Any], Any] | None,
+        panel: Draw | None,
         *,
         on_click: Callable[[Pointer], None] | None = None,
         on_drag: Callable[[Pointer], None] | None = None,
@@ -33,7 +33,7 @@ class PanelView(Canvas):
             self._refresh, wanted=lambda: self.panel is not None and self.visible
         )
 
-    def switch(self, panel: Callable[[Any], Any] | None) -> None:
+    def switch(self, panel: Draw | None) -> None:
         self.panel = panel
         self.job.restart()
         if panel is None:
