@@ -34,7 +34,7 @@ _LAZY = {
     "probes": "labkit.probes",
     "compare": "labkit.panels:compare",
     "sweep": "labkit.sweeping:sweep",
-    "TensorBoard": "labkit.journal.tensorboard:TensorBoard",
+    "TensorBoard": "labkit.analysis.tensorboard:TensorBoard",
 }
 
 __all__ = [

@@ -1,32 +1,52 @@
-"""`Lab`, the face of labkit: thin methods over the rooms below, for tab completion to find."""
+"""`Lab`, the face of labkit: thin methods over a `Session` and its `Run`."""
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from types import MappingProxyType
+from typing import Any, Self, TypeVar
 
+import numpy as np
 from torch import nn
 
-from labkit.data.data import as_data, whole_number
+from labkit.data.data import Data, as_data, whole_number
+from labkit.data.trees import copy_tree
 from labkit.engine.averaging import Average
+from labkit.engine.formula import spell
+from labkit.engine.patterns import unknown
+from labkit.engine.schedules import base_of, has_base
+from labkit.engine.step import Step
 from labkit.engine.updaters import Adam
-from labkit.journal import player
-from labkit.journal.progress import in_notebook
-from labkit.journal.run import nothing_to_train
-from labkit.journal.view import Run
-from labkit.journal.workers import TeamRunner, TeamTrainer
+from labkit.journal import checkpoint
+from labkit.journal.forks import check_independent, fork_run
+from labkit.journal.history import History
+from labkit.journal.run import Run, nothing_to_train
+from labkit.journal.view import Status
+from labkit.journal.workers import Membership
 from labkit.launch import local_team
+from labkit.runtime import evaluation
+from labkit.runtime.custom_stages import Listed, Stages
 from labkit.runtime.devices import choose_device
-from labkit.runtime.inspection import InspectedStep
+from labkit.runtime.explain import Blocks
+from labkit.runtime.given_gradients import Given, by_name, stand_ins
+from labkit.runtime.hooks import Handle, add_hook, look
+from labkit.runtime.model_tensors import copy_model
+from labkit.runtime.objects import with_tracked
+from labkit.runtime.peaks import peak_of
 from labkit.runtime.settings import Settings
+from labkit.runtime.state import TrainState
 from labkit.runtime.team import launched_team, launched_together
+from labkit.session import Session, pause_others
+from labkit.ui.progress import in_notebook, progress_bar
 
+T = TypeVar("T")
 _ADAM = Adam()
 
 
-class Lab(Run):
+class Lab:
     """A model, its data and how to train it. Showing a lab in a notebook gives its dashboard.
 
     `data` is a `Data`, a loader of `(x, y)`, or None for a loss with no data.
@@ -57,7 +77,8 @@ class Lab(Run):
     True
     """
 
-    _runner: TeamRunner
+    label: str | None = None  # its name in a comparison; a fork's tells how it came about
+    _session: Session
 
     def __init__(
         self,
@@ -88,7 +109,7 @@ class Lab(Run):
                 "function and bare tensors, use lk.Model(fn, W=W, b=b)."
             )
         data = as_data(data)
-        self._built_with = Settings.of(
+        settings = Settings.of(
             loss=loss,
             loss_weights=loss_weights,
             class_weight=class_weight,
@@ -109,20 +130,163 @@ class Lab(Run):
         budget = whole_number(snapshot_bytes, "snapshot_bytes", 0)
         if (device := choose_device(device)) is not None:
             model.to(device)
-        trainer = TeamTrainer(model, data, self._built_with)
-        if not trainer.engine.layout.members:
+        state = TrainState(model, data, settings.seed)
+        state.start(settings)
+        if not state.parts.layout.members:
             raise nothing_to_train()
-        self._start(TeamRunner(trainer, budget))
+        self._session = session = Session(self, Run(state, budget, settings))
         if launched_together():
-            self._runner.join(launched_team())
-        player.pause_others(model, but=self)
+            session.membership = Membership(session.run, launched_team())
+        pause_others(model, but=session)
+
+    @property
+    def model(self) -> nn.Module:
+        """The model itself.
+
+        >>> lab.model
+        Linear(in_features=2, out_features=1, bias=True)
+        """
+        return self._state.model
+
+    @property
+    def data(self) -> Data | None:
+        """What the lab trains on. A bare loader is wrapped in a `Data`.
+
+        >>> len(lab.data), len(lab.data.validation)
+        (64, 16)
+        """
+        return self._state.data
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """The training settings as they stand. `set` changes them.
+
+        >>> lab.settings["loss"], lab.settings["batch_size"]
+        ('mse', 16)
+        """
+        settings, updaters = self._state.settings, self._state.parts.updaters
+        updater = dict(updaters) if isinstance(settings.updater, Mapping) else updaters["*"]
+        given = {k: value for k, value in vars(settings).items() if k not in ("lr", "stages")}
+        return MappingProxyType(given | {"updater": updater})
+
+    @property
+    def lr(self) -> float | None:
+        """The base rate of the first updater. `set(lr=...)` scales all rates by one factor.
+
+        The base of a plain function is its peak so far, or the top of the warm-up under way.
+
+        >>> lab.set(updater=lk.SGD(lk.schedules.Warmup(0.1, 10)))
+        >>> lab.lr, round(lab.step().lr, 3)
+        (0.1, 0.01)
+        """
+        if (rate := self._state.parts.rate) is None:
+            return None
+        return base_of(rate) if has_base(rate) else peak_of(rate, self._past())
+
+    @property
+    def stages(self) -> Stages:
+        """The stages by name. Assign to replace one, or use `insert_after`.
+
+        >>> def double(step):
+        ...     step.inputs = 2 * step.inputs
+        >>> lab.stages.insert_after("feed", double)
+        >>> list(lab.stages)[:3]
+        ['feed', 'double', 'forward']
+        """
+        return Stages(lambda: self._state.settings.stages, self._set_stages)
+
+    @property
+    def blocks(self) -> Blocks:
+        """The updater blocks, which display as a table.
+
+        >>> lab.set(updater={"bias": lk.SGD(0.1), "*": lk.Adam()})
+        >>> [block.updater.name for block in lab.blocks]
+        ['Adam', 'SGD']
+        """
+        with self._run.reading():
+            return Blocks(self._state.parts.layout.blocks)
+
+    @property
+    def iteration(self) -> int:
+        """The whole steps done.
+
+        >>> lab.step().iteration, lab.iteration
+        (0, 1)
+        """
+        return self._state.iteration
+
+    @property
+    def epoch(self) -> int:
+        """The whole epochs done.
+
+        >>> lab.fit(steps=7, progress=False)
+        >>> lab.epoch
+        1
+        """
+        return self._state.epoch
+
+    @property
+    def history(self) -> History:
+        """The metrics so far: `history.steps` and `history.epochs` are DataFrames.
+
+        >>> lab.fit(epochs=2, progress=False)
+        >>> len(lab.history.steps), list(lab.history.epochs)
+        (8, ['loss', 'lr', 'val_loss'])
+        """
+        return self._run.history
+
+    @property
+    def current(self) -> Step | None:
+        """The step that is paused after one of its stages, or None.
+
+        >>> lab.advance("loss") is lab.current
+        True
+        """
+        return None if self._run.open is None else self._run.open.shown
+
+    @property
+    def status(self) -> Status:
+        """What the lab is doing: "idle", "fitting" or "playing".
+
+        >>> _ = lab.every(lambda lab: print(lab.status), steps=1)
+        >>> lab.fit(steps=1, progress=False)
+        fitting
+        """
+        return self._session.status
+
+    @property
+    def playing(self) -> bool:
+        """Whether `play` is training in the background.
+
+        >>> lab.playing
+        False
+        """
+        return self.status == "playing"
+
+    @property
+    def error(self) -> Exception | None:
+        """What stopped Play, if something did.
+
+        >>> import asyncio
+        >>> async def cell():
+        ...     lab.every(lambda lab: 1 / 0, steps=1)
+        ...     lab.play()
+        ...     while lab.playing:
+        ...         await asyncio.sleep(0)
+        >>> asyncio.run(cell())
+        >>> lab.error
+        ZeroDivisionError('division by zero')
+        """
+        return self._session.error
+
+    # Moving forward.
 
     def fit(
         self,
         epochs: int | None = None,
         *,
         steps: int | None = None,
-        until: Callable[[InspectedStep], Any] | None = None,
+        until: Callable[[Step], object] | None = None,
         progress: bool = True,
         workers: int = 1,
     ) -> None:
@@ -141,22 +305,336 @@ class Lab(Run):
         >>> lab.iteration, lab.epoch
         (12, 3)
         """
-        runner, size = self._runner, whole_number(workers, "workers")
-        team = runner.trainer.team
-        if team is not None and size not in (1, team.size):
+        session, size = self._session, whole_number(workers, "workers")
+        team = session.membership and session.membership.team
+        if team and size not in (1, team.size):
             raise ValueError(f"torchrun started {team.size} workers. Leave out workers={size}.")
+        for name, count in (("epochs", epochs), ("steps", steps)):
+            if count is not None:
+                whole_number(count, name, 0)
+        if until is not None and not callable(until):
+            raise TypeError(f"until takes a function of the step, not a {type(until).__name__}.")
+        if epochs is None and steps is None and until is None:
+            epochs = 1
         follows = team is not None and not team.leads
-        with (
-            self._fit(epochs, steps, until, progress and not follows) as done,
-            ExitStack() as stack,
-        ):
+        display = functools.partial(self._progress, progress and not follows)
+        with session.fitting(epochs, steps, display) as done, ExitStack() as stack:
             if team is None and size > 1:
-                self._catch_up()
-                team = stack.enter_context(local_team(self, size))
-                stack.callback(runner.join, None)
-                runner.join(team)
-            with runner.fitting(team):
-                self._train(lambda: False) if follows else self._train(done, until)
+                stack.enter_context(local_team(self, session, size))
+            if session.membership is not None:
+                stack.enter_context(session.membership.fitting())
+            session.train(lambda: False) if follows else session.train(done, until)
+
+    def step(self) -> Step:
+        """Finish the open step, or take a whole one, and return it.
+
+        >>> lab.step().stage, lab.iteration
+        ('average', 1)
+        """
+        return self.advance(list(self.stages)[-1])
+
+    def advance(self, stage: str | None = None) -> Step:
+        """Run one stage, or all up to and including this one, and return the paused step.
+
+        Its newest field may be edited, in place or by assignment, and the next stage gets the
+        edit. A stage that the open step has passed is that of the next step.
+
+        >>> step = lab.advance("backward")
+        >>> _ = step.gradients["bias"].zero_()
+        >>> lab.step().changes["bias"]
+        tensor([0.])
+        """
+        if stage is not None:
+            self._check_stage(stage)
+        return self._session.advance(stage)
+
+    def apply_gradients(self, g: Any, parameters: Any = None) -> Step:
+        """One step from `clip` on, with a dict by name or a flat vector as the gradient.
+
+        A flat vector is in the order of `model.parameters()`. Given flat `parameters`, the step
+        updates those in place, and not the model. The step has no loss, and uses no batch.
+
+        >>> lab.set(updater=lk.SGD(0.5))
+        >>> flat = torch.zeros(3)
+        >>> _ = lab.apply_gradients(torch.ones(3), flat)
+        >>> flat
+        tensor([-0.5000, -0.5000, -0.5000])
+        """
+        self._session.take_over(finish=True, trains=True)
+        with self._session.changing():
+            gradients = by_name(self._state.parts, g, "The gradient")
+            views = None if parameters is None else stand_ins(self._state.parts, parameters)
+            step, updated = self._run.step_from(copy_tree(Given(gradients, views)))
+            for name, view in (views or {}).items():
+                view.copy_(updated[name])
+        self._session.catch_up()
+        return step
+
+    def play(self) -> None:
+        """Train in the background of a notebook's kernel. Other cells run meanwhile.
+
+        >>> import asyncio
+        >>> async def cell():
+        ...     lab.play()
+        ...     await asyncio.sleep(0.05)
+        ...     lab.pause()
+        >>> asyncio.run(cell())
+        >>> lab.iteration > 0, lab.playing
+        (True, False)
+        """
+        self._session.play()
+
+    def pause(self) -> None:
+        """Stop Play, or a `fit`, after the step under way. It is safe from any thread.
+
+        >>> _ = lab.every(lambda lab: lab.pause(), steps=3)
+        >>> lab.fit(epochs=100, progress=False)
+        >>> lab.iteration
+        3
+        """
+        self._session.pause()
+
+    # Adding to it.
+
+    def watch(self, stage: str, fn: Callable[[Step], object], every: int = 1) -> Handle:
+        """Call `fn(step)` after this stage, in every training step or every so many.
+
+        It reads copies, and so cannot change the run. It returns a handle with `remove()`.
+
+        >>> losses = []
+        >>> handle = lab.watch("weight", lambda step: losses.append(step.loss), every=2)
+        >>> lab.fit(steps=4, progress=False)
+        >>> len(losses)
+        2
+        """
+        self._check_stage(stage)
+        return add_hook(self._session.watchers, fn, stage, whole_number(every, "every"), True)
+
+    def every(
+        self, fn: Callable[[Any], object], steps: int | None = None, epochs: int | None = None
+    ) -> Handle:
+        """Call `fn(lab)` after every so many steps, or epochs and their validation.
+
+        It may evaluate, predict, set, save and pause. If it has `state_dict` and `load_state_dict`,
+        its state goes back and forth with the lab. It returns a handle with `remove()`.
+
+        >>> handle = lab.every(lambda lab: print("epoch", lab.epoch), epochs=2)
+        >>> lab.fit(epochs=3, progress=False)
+        epoch 2
+        """
+        if (steps is None) == (epochs is None):
+            raise ValueError("every takes one of steps and epochs, as in lab.every(fn, epochs=1).")
+        unit, count = ("steps", steps) if epochs is None else ("epochs", epochs)
+        handle = add_hook(self._session.callbacks, fn, unit, whole_number(count, unit), False)
+        self._session.track_callbacks()
+        return handle
+
+    def subscribe(self, fn: Callable[[], object]) -> Handle:
+        """Call `fn()` when the lab has changed, and about ten times a second while it trains.
+
+        This is how a display stays up to date. It returns a handle with `remove()`.
+
+        >>> handle = lab.subscribe(lambda: print("at step", lab.iteration))
+        >>> _ = lab.step()
+        at step 1
+        """
+        subscribers = self._session.subscribers
+        subscribers.append(Handle(fn, "", 1, subscribers))
+        return subscribers[-1]
+
+    def track(self, **objects: object) -> None:
+        """Let more objects go back and forth with the lab, through peeks, rewinds and files.
+
+        The lab finds state by itself on the model, the data, and the objects in its settings. This
+        is for what a step reaches through a closure or a global: a tensor, an array, a random
+        generator, a container, a module, a plain object, or anything with `state_dict` and
+        `load_state_dict`. It is restored in place.
+
+        >>> seen = []
+        >>> lab.stages.insert_after("feed", lambda step: seen.append(step.iteration))
+        >>> lab.track(seen=seen)
+        >>> lab.fit(steps=3, progress=False)
+        >>> lab.rewind(2)
+        >>> seen
+        [0, 1]
+        """
+        added = with_tracked(self._state.added, objects)
+        with self._session.changing(), self._run.suspended():
+            self._run.add_objects(added)
+
+    def set(self, **changes: Any) -> None:
+        """Change `lr`, `batch_size` or any training setting of `Lab`, and record the edit.
+
+        The updater keeps its state where the rule stays the same. An open step is run again
+        with the new settings, to where it stood.
+
+        >>> lab.set(lr=0.01, clip=lk.Clip(norm=1.0))
+        >>> lab.lr
+        0.01
+        """
+        run, label = self._run, "; ".join(f"{k}={spell(value)}" for k, value in changes.items())
+        budget = whole_number(changes.pop("snapshot_bytes", run.journal.budget), "snapshot_bytes", 0)
+        device = choose_device(changes.pop("device", None))
+        if "stages" in changes:
+            raise ValueError("Stages are changed through lab.stages.")
+        if changes.get("batch_size", 1) is None:
+            raise ValueError("batch_size must be a whole number of at least 1, not None.")
+        if changes:
+            settings = self._state.settings
+            if changes.get("lr") is not None and "updater" in changes:
+                settings = settings.changed(updater=changes.pop("updater"))
+            if changes.get("lr") is not None:
+                settings = settings.with_peak_as_base(self._past())
+            self._reconfigure(settings.changed(**changes), label)
+        if device is not None:
+            self.model.to(device)
+        if device is not None or budget != run.journal.budget:
+            with self._session.changing(), run.suspended():
+                run.resize(budget)
+                run.replay.make_reachable()
+
+    # Looking, which changes nothing.
+
+    def evaluate(self, data: Any = None, *, averaged: bool = True) -> dict[str, float]:
+        """The loss and the metrics, in eval mode, on the validation data unless told.
+
+        >>> list(lab.evaluate())
+        ['loss']
+        """
+        own, executor = self.data, self._run.executor
+        if own is not None:
+            data = own.validation if data is None else own._for_evaluation(data)
+            if data is None:
+                raise ValueError(
+                    "This lab has no validation data. Give Data a validation=, or pass what to "
+                    "evaluate on, such as lab.evaluate(lab.data)."
+                )
+            if not isinstance(data, Data) and own._convert is not None:
+                data = Data.from_loader(data, batch=own._convert)
+        with self._run.reading():
+            return evaluation.evaluate(executor, executor.plans.alone, as_data(data), averaged)
+
+    def predict(self, x: Any = None, *, averaged: bool = True) -> Any:
+        """The model's outputs for `x`, in eval mode. Only the model runs, and no other stage.
+
+        >>> lab.predict(torch.zeros(5, 2)).shape
+        torch.Size([5, 1])
+        """
+        data, run = self.data, self._run
+        with run.reading():
+            outputs = evaluation.predict(run.executor, data._encode(x) if data else x, averaged)
+        return data._decode(outputs, x, run.state.parts.objective.kinds()) if data else outputs
+
+    def averaged_model(self) -> nn.Module:
+        """A copy of the model with the averaged parameters; without `Average`, with its own.
+
+        >>> lab.averaged_model() is lab.model
+        False
+        """
+        with self._run.reading(), self._state.parts.averages.in_place():
+            model = copy_model(self.model, {})
+        return model if self.model.training else model.eval()
+
+    def peek(self) -> Step:
+        """The next step, run to its end and then undone. No watcher fires.
+
+        >>> lab.peek().iteration, lab.iteration
+        (0, 0)
+        """
+        with self._run.call(), self._run.suspended():
+            return self._run.peek()
+
+    def trace(
+        self, fn: Callable[[Step], T], every: int = 1, *, at: Iterable[int] | None = None
+    ) -> list[T]:
+        """`fn(step)` for the steps so far, or every so many, or those `at` these numbers.
+
+        The steps are replayed, so it can answer what nobody thought to log.
+
+        >>> lab.fit(steps=5, progress=False)
+        >>> lab.trace(lambda step: step.iteration, every=2)
+        [0, 2, 4]
+        """
+        wanted = list(range(0, self.iteration, whole_number(every, "every")) if at is None else at)
+        for iteration in wanted if at is not None else ():
+            self._check_recorded(iteration, self.history.length - 1)
+        run, results = self._run, {}
+        with run.call(), run.suspended():
+            with run.replay.excursion():
+                for iteration in sorted(set(wanted)):
+                    results[iteration] = look(run.executor, fn, run.replay.visit(int(iteration)))
+            run.replay.tell_of_drift()
+        return [results[iteration] for iteration in wanted]
+
+    # Going elsewhere.
+
+    def rewind(self, iteration: int) -> None:
+        """Go to the state after that many steps, back or forth, bit for bit. 0 starts over.
+
+        The settings are then as they were in that step. Training on replaces the old future.
+
+        >>> lab.fit(steps=10, progress=False)
+        >>> lab.rewind(4)
+        >>> lab.iteration, lab.history.length
+        (4, 10)
+        """
+        run = self._run
+        self._check_recorded(iteration, self.history.length)
+        if not run.in_callback:
+            self._session.take_over()
+        with self._session.changing(), run.suspended() as reopen:
+            doubt = run.replay.rewind(int(iteration))
+            reopen.clear()
+            run.moved()
+            run.replay.tell_of_drift(doubt)
+
+    def fork(self, **changes: Any) -> Self:
+        """An independent copy at this step, with these changes, and no watchers or callbacks.
+
+        >>> bold = lab.fork(lr=0.1)
+        >>> bold.fit(steps=3, progress=False)
+        >>> bold.iteration, lab.iteration
+        (3, 0)
+        """
+        child = type(self).__new__(type(self))
+        with self._run.call(), self._run.suspended():
+            child._session = Session(child, fork_run(self._run, {id(self): child}))
+        if not any(module.training for module in self.model.modules()):
+            child.model.eval()
+        child.set(**changes)
+        with child._run.call():
+            check_independent(child._run, self._run)
+        label = ", ".join(f"{name}={spell(value)}" for name, value in changes.items())
+        child.label = label or f"fork at step {self.iteration}"
+        return child
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole training state, with history and edits, to one file, atomically.
+
+        The file holds tensors and JSON, and no code. An open step is not part of it.
+
+        >>> lab.fit(steps=3, progress=False)
+        >>> lab.save("run.safetensors")
+        """
+        with self._run.call(), self._run.suspended():
+            checkpoint.save(self._run, path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Take over a saved run, with its settings. Build the lab with the same code first.
+
+        >>> lab.save("start.safetensors")
+        >>> lab.fit(steps=3, progress=False)
+        >>> lab.load("start.safetensors")
+        >>> lab.iteration
+        0
+        """
+        if not self._run.in_callback:
+            self._session.take_over()
+        with self._session.changing(), self._run.suspended() as reopen:
+            checkpoint.load(self._run, path)
+            reopen.clear()
+
+    # Displays and probes. Their packages are imported when first used.
 
     def show(
         self, panels: Sequence[Any] | None = None, controls: Sequence[str] | None = None
@@ -184,7 +662,7 @@ class Lab(Run):
         """What is wrong with this run: a list of findings, each cause before its symptoms.
 
         A finding has a `code`, `where`, `message`, `advice`, `evidence` and `plot()`. With
-        `confirm`, each `mend` that is a setting is tried on a fork. The run is not changed.
+        `confirm`, each `fix` that is a setting is tried on a fork. The run is not changed.
 
         >>> lab.set(lr=1e-9)
         >>> lab.fit(steps=200, progress=False)
@@ -229,9 +707,44 @@ class Lab(Run):
         else:
             print(repr(self))
 
-    def _progress(self, total: int | None) -> AbstractContextManager[Any]:
-        if not in_notebook():
-            return super()._progress(total)
+    @property
+    def _run(self) -> Run:
+        return self._session.run
+
+    @property
+    def _state(self) -> TrainState:
+        return self._session.state
+
+    def _progress(
+        self, shown: bool, total: int | None
+    ) -> AbstractContextManager[Callable[[], None] | None]:
+        if not (shown and in_notebook()):
+            return progress_bar(self, total) if shown else nullcontext()
         from labkit.ui.widgets.live import live_fit
 
         return live_fit(self)
+
+    def _past(self) -> list[tuple[int, int]]:
+        """The `(iteration, epoch)` of the steps up to the next one, thinned to about a thousand."""
+        iterations = [*range(0, self.iteration, 1 + self.iteration // 1000), self.iteration]
+        epochs = np.searchsorted(self.history.epoch_values("iteration"), iterations, "right")
+        return list(zip(iterations, epochs.tolist()))
+
+    def _reconfigure(self, settings: Settings, label: str) -> None:
+        try:
+            self._run.proposed = settings
+            with self._session.changing(), self._run.suspended():
+                self._run.change_settings(settings, label)
+        finally:
+            self._run.proposed = None
+
+    def _set_stages(self, stages: Listed, label: str) -> None:
+        self._reconfigure(self._state.settings.changed(stages=stages), label)
+
+    def _check_stage(self, stage: str) -> None:
+        if stage not in list(self.stages):
+            raise unknown("stage", stage, self.stages)
+
+    def _check_recorded(self, iteration: int, last: int) -> None:
+        if whole_number(iteration, "The step", 0) > last:
+            raise ValueError(f"There is no step {iteration}: the record goes from 0 to {last}.")

@@ -18,22 +18,26 @@ from typing import Any
 import torch
 from torch import distributed
 
-from labkit.journal.view import Run
-from labkit.journal.workers import TeamRunner, TeamTrainer, pack, unpack
+from labkit.journal.run import Run
+from labkit.journal.workers import Membership, pack, unpack
+from labkit.runtime.objects import TRACKED
+from labkit.runtime.state import TrainState
+from labkit.session import Session
 from labkit.runtime.team import Team, WorkerError
 
 PATIENCE = datetime.timedelta(hours=24)  # a callback may take long; a death is noticed at once
 _START = (
     "import pickle, sys; sys.path[:] = pickle.load(open(sys.argv[1] + '/path', 'rb')); "
-    "from labkit.launch import serve; serve(*sys.argv[1:])"
+    "from labkit.launch import serve; from labkit import Lab; serve(Lab.__new__(Lab), *sys.argv[1:])"
 )
 
 
 @contextmanager
-def local_team(lab: Run, size: int) -> Iterator[Team]:
+def local_team(lab: object, session: Session, size: int) -> Iterator[None]:
     """Fresh processes that get a pickled copy of the model, the data and the settings."""
-    trainer, threads = lab._trainer, torch.get_num_threads()
-    if not trainer.cursor.replayable:
+    session.catch_up()
+    state, threads = session.state, torch.get_num_threads()
+    if not state.cursor.replayable:
         raise ValueError(
             "An iterator cannot be copied to other workers. Pass the function that makes the "
             "generator, a list, a DataLoader or arrays."
@@ -42,7 +46,7 @@ def local_team(lab: Run, size: int) -> Iterator[Team]:
     with tempfile.TemporaryDirectory(prefix="labkit-") as name:
         folder, each = Path(name), max(1, threads // size)
         (folder / "path").write_bytes(pickle.dumps(sys.path))
-        (folder / "lab").write_bytes(_parcel(lab))
+        (folder / "lab").write_bytes(_parcel(lab, state))
         try:
             for rank in range(1, size):
                 command = [sys.executable, "-c", _START, name, str(rank), str(size), str(each)]
@@ -51,42 +55,46 @@ def local_team(lab: Run, size: int) -> Iterator[Team]:
             for rank, process in enumerate(processes, 1):
                 _await(folder, rank, process)
             torch.set_num_threads(each)
-            yield _connect(folder, 0, size)
+            session.membership = Membership(session.run, _connect(folder, 0, size))
+            yield
         finally:
             torch.set_num_threads(threads)
             for process in processes:
                 process.kill()
                 process.wait()
+            membership, session.membership = session.membership, None
+            if membership is not None:
+                membership.leave()
 
 
-def serve(folder: str, *numbers: str) -> None:
-    """The life of a worker: build the same lab, say so, and train until dismissed."""
+def serve(lab: Any, folder: str, *numbers: str) -> None:
+    """The life of a worker: fill an empty lab as the leader's is, say so, and train until dismissed."""
     rank, size, threads = map(int, numbers)
     torch.set_num_threads(threads)
     warnings.simplefilter("ignore")  # the leader gives the same ones
-    lab = Run.__new__(Run)
     try:
-        model, data, settings, dtype = unpack(Path(folder, "lab").read_bytes(), [lab])
+        model, data, settings, tracked, dtype = unpack(Path(folder, "lab").read_bytes(), [lab])
         torch.set_default_dtype(dtype)
         if any(parameter.is_cuda for parameter in model.parameters()):
             model.to(torch.device("cuda", rank % torch.cuda.device_count()))
-        runner = TeamRunner(TeamTrainer(model, data, settings), 0)
-        lab._start(runner)
+        state = TrainState(model, data, settings.seed)
+        state.added = tracked
+        state.start(settings)
+        lab._session = session = Session(lab, Run(state, 0, settings))
     except Exception as error:
         Path(folder, f"failed {rank}").write_text(f"{type(error).__name__}: {error}", "utf-8")
         return
     Path(folder, f"ready {rank}").touch()
-    team = _connect(Path(folder), rank, size)
-    runner.join(team)
-    with suppress(Exception), runner.fitting(team):  # the leader raises it
-        lab._train(lambda: False)
+    session.membership = Membership(session.run, _connect(Path(folder), rank, size))
+    with suppress(Exception), session.membership.fitting():  # the leader raises it
+        session.train(lambda: False)
 
 
-def _parcel(lab: Run) -> bytes:
-    trainer = lab._trainer
+def _parcel(lab: object, state: TrainState) -> bytes:
+    tracked = {address: box for address, box in state.added.items() if address.startswith(TRACKED)}
     try:
         return pack(
-            (trainer.model, trainer.data, trainer.settings, torch.get_default_dtype()), [lab]
+            (state.model, state.data, state.settings, tracked, torch.get_default_dtype()), [lab]
         )
     except Exception as error:
         raise ValueError(

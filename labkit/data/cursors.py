@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +20,30 @@ from labkit.data.trees import copy_tree, leaves, map_tree
 BYTES_AHEAD = 2**19
 
 
+class SourceState:
+    """What a data set, a sampler or a loader changes in itself as it is read.
+
+    The lab's state holds it. This one is for a source that nothing needs to put back.
+    """
+
+    def exists(self) -> bool:
+        return False
+
+    def copy(self) -> Any:
+        return {}
+
+    def restore(self, copy: Any) -> None:
+        pass
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        copy = self.copy()
+        try:
+            yield
+        finally:
+            self.restore(copy)
+
+
 class Cursor:
     """The cursor of a lab with no data: each step is an epoch of one empty batch."""
 
@@ -27,13 +52,14 @@ class Cursor:
     fewest_rows = 1  # batch norm may need 2: a lone last row then joins the batch before it
     device, dtype = CPU, torch.float32
     seed = 0
+    source = SourceState()
 
     def batch(self) -> Batch:
         """The next batch, as tensors that the step may write to."""
         return Batch()
 
-    def forget(self) -> None:
-        """Drop what was gathered ahead: the arrays or the settings may have changed."""
+    def forget(self, changed: bool = False) -> None:
+        """Drop what was gathered ahead. `changed`: the source is known to have been edited."""
 
     def advance(self) -> bool:
         """Move past that batch, and tell whether it ended an epoch."""
@@ -68,15 +94,21 @@ class RowCursor(Cursor):
         self._placed: tuple[Any, list[Any], bool] | None = None
         self._ahead: dict[int, Batch] = {}  # by offset
         self._reach = 1
+        self._held = [getattr(data, name) for name in PARTS]  # the user may assign others
         self._followers = loaders.epoch_followers(data._dataset)
 
     def batch(self) -> Batch:
         if self.offset not in self._ahead:
+            if self._followers and self.offset == 0:
+                _set_epoch(self._followers, self.epoch, self.seed)
             self._read_ahead()
         return self._ahead.pop(self.offset)  # asked for again, it is gathered afresh
 
-    def forget(self) -> None:
+    def forget(self, changed: bool = False) -> None:
         self._ahead, self._reach = {}, 1
+        if any(getattr(self.data, name) is not held for name, held in zip(PARTS, self._held)):
+            self.data._adopt_arrays()
+            self._held, self._placed = [getattr(self.data, name) for name in PARTS], None
 
     def order(self) -> tuple[Tensor, Tensor]:
         """This epoch's positions in the arrays, and the numbers of those rows."""
@@ -138,7 +170,7 @@ class RowCursor(Cursor):
 
     def _gather(self, positions: Tensor, rows: Tensor) -> Batch:
         if self.data._dataset is not None:
-            loaders.keep_epoch(self._followers, self.epoch, self.seed)
+            _keep_epoch(self._followers, self.epoch, self.seed, self.source)
             return self.data._collate(rows).to(self.device, self.dtype)
         arrays, ready = self._arrays()
 
@@ -156,7 +188,7 @@ class RowCursor(Cursor):
         if self._placed is None or self._placed[0] != (self.device, self.dtype):
             batch = Batch._make([getattr(self.data, name) for name in PARTS] + [None])
             tensors = list(leaves(batch))
-            if self.device != CPU and sum(t.nbytes for t in tensors) < _room(self.device):
+            if self.device != CPU and sum(t.nbytes for t in tensors) < _free_bytes(self.device):
                 arrays, ready = list(batch.to(self.device, self.dtype)[:4]), True
             else:
                 arrays = [map_tree(Tensor.cpu, part) for part in batch[:4]]
@@ -166,7 +198,19 @@ class RowCursor(Cursor):
         return self._placed[1], self._placed[2]
 
 
-def _room(device: torch.device) -> float:
+def _set_epoch(followers: list[Any], number: int, seed: int) -> None:
+    with Streams(derive_seed("loader", seed, number)):
+        loaders.set_epoch(followers, number)
+
+
+def _keep_epoch(followers: list[Any], number: int, seed: int, source: SourceState) -> None:
+    """Set the epoch again where it is another, with no effect on the state that labkit can see."""
+    if moved := loaders.at_another_epoch(followers, number):
+        with source.preserved():
+            _set_epoch(moved, number, seed)
+
+
+def _free_bytes(device: torch.device) -> float:
     """The bytes that data may take on an accelerator, leaving most of it to the model."""
     if device.type == "cuda" and torch.cuda.is_available():
         return torch.cuda.mem_get_info(device)[0] / 4
@@ -176,8 +220,11 @@ def _room(device: torch.device) -> float:
 class _Pass:
     """One pass over a loader, on random streams of its own, so that it can be repeated."""
 
-    def __init__(self, loader: Any, seed: int, number: int, starts: list[Tensor] | None) -> None:
-        self.loader, self.key = loader, (seed, number)
+    def __init__(
+        self, loader: Any, seed: int, number: int, starts: list[Tensor], source: SourceState
+    ) -> None:
+        self.loader, self.key, self.source = loader, (seed, number), source
+        self.left: Any = None  # the state in which the latest read left the source, if it has any
         self.streams = Streams(
             derive_seed("loader", seed, number), others=loaders.generators(loader)
         )
@@ -203,7 +250,7 @@ class _Pass:
                     if getattr(self.loader, "num_workers", 0):
                         # Collected in one sweep with its queues, it would wait 5 s for each worker.
                         weakref.finalize(self, id, self.items)
-                loaders.keep_epoch(self.followers, self.key[1], self.key[0])
+                _keep_epoch(self.followers, self.key[1], self.key[0], self.source)
                 item = next(self.items, None)
             if self.fetched >= position - 1:
                 self.ahead[self.fetched] = item
@@ -223,10 +270,12 @@ class LoaderCursor(Cursor):
         self.number = self.position = self.epoch_steps = self.pass_seed = 0
         self.starts = [generator.get_state() for generator in loaders.generators(self.loader)]
         self._pass: _Pass | None = None
-        self._last = False
+        self._last = self._restored = False
+        self._source_at_start: Any = {}
         self._held: list[Any] | None = None
 
     def batch(self) -> Batch:
+        self._resume()
         item = self._item(self.position)
         if item is None and self.position and self.replayable:
             self._next_pass()
@@ -249,7 +298,19 @@ class LoaderCursor(Cursor):
                 if not self.replayable:
                     raise
                 self._last = False  # the step that needs that batch meets the error again
+        if self._pass is not None:
+            self._pass.left = self.source.copy() if self.source.exists() else None
         return batch
+
+    def forget(self, changed: bool = False) -> None:
+        if changed and self.replayable and self._pass and self._pass.fetched != self._fetched():
+            self._pass = None
+
+    def last_batch(self) -> Batch | None:
+        """Of an iterator that is used up, the last batch that it gave."""
+        items = {} if self.replayable or self._pass is None else self._pass.ahead
+        used_up = items.get(self.position, ...) is None and self.position - 1 in items
+        return self._read(items[self.position - 1]) if used_up else None
 
     def advance(self) -> bool:
         self.position, self.epoch_steps = self.position + 1, self.epoch_steps + 1
@@ -266,7 +327,7 @@ class LoaderCursor(Cursor):
             if self._held is None:
                 self._held = list(itertools.islice(loaders.start(loader), limit))
             loader = self._held
-        items = _Pass(loader, self.seed, 0, self.starts)
+        items = _Pass(loader, self.seed, 0, self.starts, SourceState())
         for position in itertools.islice(itertools.count(), limit):
             if (item := items.item(position)) is None:
                 return
@@ -281,23 +342,47 @@ class LoaderCursor(Cursor):
 
     def state_dict(self) -> dict[str, Any]:
         names = ("number", "position", "epoch_steps", "pass_seed", "starts")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | {"source": self._source_at_start}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch_steps = state["epoch_steps"]
         if self.replayable:  # an iterator goes on from where it is
             self.number, self.position = state["number"], state["position"]
             self.pass_seed, self.starts = state["pass_seed"], state["starts"]
+            self._source_at_start, self._restored = state.get("source", {}), True
+
+    def _fetched(self) -> int:
+        """The items that have been read when a step begins. One is read ahead, to see the end."""
+        return self.position and self.position + (self.data._steps_per_epoch is None)
+
+    def _resume(self) -> None:
+        """After a restore, bring the pass and the state of its source into line."""
+        current, restored, self._restored = self._pass, self._restored, False
+        if self.position == 0 and self.replayable:
+            self.pass_seed = self.seed
+        if current is None or not self.replayable:
+            return
+        if current.key != (self.pass_seed, self.number) or not current.reaches(self.position):
+            self._pass = None
+        elif restored and current.fetched != self._fetched() and self.source.exists():
+            was_read = current.fetched == self.position + 1 + (self.data._steps_per_epoch is None)
+            if was_read and current.left is not None:  # as by a peek
+                self.source.restore(current.left)
+            else:
+                self._pass = None
 
     def _item(self, position: int) -> Any:
-        if position == 0 and self.replayable:
-            self.pass_seed = self.seed
-        key, current = (self.pass_seed, self.number), self._pass
-        stale = current is None or current.key != key or not current.reaches(position)
-        if current is None or (stale and self.replayable):
+        if self._pass is None:
+            if position == 0 and self.replayable:
+                self.pass_seed, self._source_at_start = self.seed, self.source.copy()
             seed = self.pass_seed if self.replayable else self.seed
-            current = self._pass = _Pass(self.loader, seed, self.number, self.starts)
-        return current.item(position)
+            self._pass = _Pass(self.loader, seed, self.number, self.starts, self.source)
+            if self.position:
+                with self.source.preserved():
+                    self.source.restore(self._source_at_start)
+                    self._pass.item(self.position - 1)
+                    self._pass.item(self._fetched() - 1)
+        return self._pass.item(position)
 
     def _next_pass(self) -> None:
         assert self._pass is not None

@@ -22,9 +22,9 @@ from labkit.data.batches import (
 from labkit.data.trees import leaves, map_tree
 
 
-def whole_number(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+def whole_number(value: Any, name: str, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     return int(value)
 
 
@@ -156,7 +156,7 @@ class Data:
 
         Numbers stay numbers unless listed in `categorical`, also in the target. Several numeric
         targets form one [rows, targets] array; with a label among them the model must return a
-        dict by target name. Rows with no target are dropped; so are constant columns, and text
+        dict by target name. Rows with no target are dropped, with a warning; so are constant columns, and text
         that hardly repeats. `features` and `classes` size a model, and `table` has the rows as
         read. The limits are `lk.read_table`'s, 1,000 categories a column, and 10^9 encoded values.
 
@@ -243,6 +243,16 @@ class Data:
             check_mask(mask, "mask")
         self.mask = map_tree(Tensor.bool, self.mask)
         self.rows = torch.arange(max(lengths.values()))
+
+    def _adopt_arrays(self) -> None:
+        """Check and convert arrays that were assigned after this was made."""
+        given = Data(**{name: getattr(self, name) for name in PARTS})
+        if len(given) != len(self):
+            raise ValueError(
+                f"The data was given arrays of {len(given)} rows in place of {len(self)}. For "
+                "other rows, make a new lk.Data and a new lab."
+            )
+        vars(self).update({name: getattr(given, name) for name in PARTS})
 
     def _hold_out(self, validation: Any, split_seed: int) -> None:
         if validation is None or isinstance(validation, Data):

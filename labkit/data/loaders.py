@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from labkit.data.streams import Streams, derive_seed
-
 _EPOCHS: dict[int, int] = {}  # by id, the number that each object's `set_epoch` last got
 
 
@@ -88,8 +86,6 @@ def set_epoch(followers: Sequence[Any], number: int) -> None:
             _EPOCHS[id(follower)] = number
 
 
-def keep_epoch(followers: Sequence[Any], number: int, seed: int) -> None:
-    """Set the epoch where it is another: an evaluation or a fork may share the data set."""
-    if moved := [follower for follower in followers if _EPOCHS.get(id(follower)) != number]:
-        with Streams(derive_seed("loader", seed, number)):
-            set_epoch(moved, number)
+def at_another_epoch(followers: Sequence[Any], number: int) -> list[Any]:
+    """An evaluation or a fork may share a data set, and have set another epoch on it."""
+    return [follower for follower in followers if _EPOCHS.get(id(follower)) != number]

@@ -20,15 +20,6 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
 
 
-class _Guess(tuple[Any, Any, list[torch.Tensor]]):
-    pass
-
-
-def _moved(old: State, new: State) -> tuple[bool, bool]:
-    """Whether Python's or numpy's stream has moved, and whether one of torch's has."""
-    return old[:2] != new[:2], not all(map(torch.equal, old[2], new[2]))
-
-
 class _DeviceGenerator:
     """An accelerator's global generator, with the methods of a `torch.Generator`."""
 
@@ -58,48 +49,17 @@ class Streams:
         if device.type not in ("cpu", "meta") and torch.get_device_module(device).is_available():
             self.generators.append(_DeviceGenerator(device))
             states.append(torch.Generator(device).manual_seed(seed).get_state())
-        # The state of PCG64 is read ten times as fast as that of numpy's default, in every step.
+        # The state of PCG64 is read ten times as fast as that of numpy's default.
         self._bits: Any = np.random.PCG64(seed)
         numpy_state = {**self._bits.state, "has_gauss": 0, "gauss": 0.0}
         self._resting: State = (random.Random(seed).getstate(), numpy_state, states)
-        self.active = self._torch_draws = self._others_draw = False
-        self._idle: State | None = None
-        self._guesses = 0
+        self.active = False
+        self._words: tuple[tuple[int, ...], torch.Tensor] | None = None
 
     def get(self) -> State:
         return self._read() if self.active else self._resting
 
-    def guess(self) -> State:
-        """As `get`, but faster while nothing seems to draw from a stream.
-
-        Its state is then taken to be as it last was. That is looked into ever more rarely, and
-        `guessed_right` tells for sure.
-        """
-        self._guesses += 1
-        idle = self._idle
-        if idle is None or self._others_draw or not self._guesses & (self._guesses - 1):
-            state = self._read()
-            self._note(state)
-            self._idle = _Guess(state)
-            return state
-        if self._torch_draws:
-            return _Guess((*idle[:2], [generator.get_state() for generator in self.generators]))
-        return idle
-
-    def guessed_right(self, state: State) -> bool:
-        if isinstance(state, _Guess):
-            exact = self._torch_draws and state is not self._idle  # its part was really read
-            others_moved, torch_moved = _moved(state, self._read())
-            return not others_moved and (exact or not torch_moved)
-        return True
-
-    def _note(self, state: State) -> None:
-        if self._idle is not None and not self._others_draw:
-            self._others_draw, torch_moved = _moved(self._idle, state)
-            self._torch_draws |= torch_moved
-
     def set(self, state: State) -> None:
-        self._idle = None
         if self.active:
             self._write(state)
         else:
@@ -115,16 +75,20 @@ class Streams:
 
     def state_dict(self) -> dict[str, Any]:
         (version, words, gauss), numpy_state, states = self.get()
-        words = torch.from_numpy(np.array(words, dtype=np.int64))
-        return {"python": [version, words, gauss], "numpy": numpy_state, "torch": list(states)}
+        if self._words is None or self._words[0] != words:  # converting them is the slow part
+            self._words = words, torch.from_numpy(np.array(words, dtype=np.int64))
+        python = [version, self._words[1], gauss]
+        return {"python": python, "numpy": numpy_state, "torch": list(states)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         version, words, gauss = state["python"]
+        known = self._words is not None and self._words[1] is words
+        numbers = self._words[0] if self._words and known else tuple(words.tolist())
         states = list(self.get()[2])
         for i, (own, stored) in enumerate(zip(states, state["torch"])):
             if own.shape == stored.shape:  # the stream of another kind of device does not fit
                 states[i] = stored
-        self.set(((version, tuple(words.tolist()), gauss), state["numpy"], states))
+        self.set(((version, numbers, gauss), state["numpy"], states))
 
     def __enter__(self) -> None:
         self._swap()
@@ -144,8 +108,6 @@ class Streams:
     def _swap(self) -> None:
         numpy_random: Any = np.random  # its types leave out these two documented functions
         state, bits = self._read(), numpy_random.get_bit_generator()
-        if self.active:
-            self._note(state)
         numpy_random.set_bit_generator(self._bits)
         self._write(self._resting)
         self._resting, self._bits, self.active = state, bits, not self.active

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -60,6 +60,8 @@ class Loss:
     # `lab.export` writes `code` where the targets are floats, and else calls this torch function.
     torch_function: str = ""
     code: str = ""
+    # The context for a call that only finds something out, and must not move the loss's state.
+    trial: Callable[[], AbstractContextManager[object]] = nullcontext
     pads_target: bool | None = field(default=None, init=False)  # found out at the first call
     keeps_rows_apart: bool = field(default=False, init=False)  # so is this
 
@@ -76,14 +78,6 @@ class Loss:
         if weight is None or target.is_floating_point():
             return None
         return weight[target.clamp(0, len(weight) - 1)]
-
-
-class Pair(NamedTuple):
-    """An output beside its target. For a built-in loss both are tensors whose shapes match."""
-
-    output: Any
-    target: Any
-    mask: Tensor | None  # of booleans, along the leading axes of the loss
 
 
 def is_binary(loss: Loss, output: Tensor) -> bool:

@@ -1,108 +1,173 @@
-"""The training step: twelve stages, in the order they run. Each reads the step and adds to it."""
+"""The training step: twelve stages, in the order they run. Each reads the step and adds to it.
+
+The decorators make up the table `STAGES`. `parts` holds what the lab was built with.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
 from labkit.data.batches import count_rows
-from labkit.engine.activations import Recorder
+from labkit.engine.activations import Activations
 from labkit.engine.gradients import differentiate
 from labkit.engine.model import call_model, name_outputs
-from labkit.engine.step import Step
+from labkit.engine.parts import Parts
+from labkit.engine.step import FILLED_BY, Step
 from labkit.engine.values import no_grad
 
-Stage = Callable[[Step], None]
+StageFunction = Callable[[Step, Parts], None]
 
 
-def feed(step: Step) -> None:
+@dataclass(frozen=True)
+class StageSpec:
+    """A built-in stage, and what the rest of labkit needs to know about it."""
+
+    function: StageFunction
+    fills: tuple[str, ...]
+    editable: tuple[str, ...]  # what later stages still read, when a step is paused after it
+    source: str  # the field that it transforms into the first that it fills
+    required: str  # the field that a replacement must set
+
+
+STAGES: dict[str, StageSpec] = {}
+
+
+def stage(
+    fills: str, editable: str, source: str = "", required: str = ""
+) -> Callable[[StageFunction], StageFunction]:
+    """Enter a function in the table, as the next stage."""
+
+    def enter(function: StageFunction) -> StageFunction:
+        spec = StageSpec(function, tuple(fills.split()), tuple(editable.split()), source, required)
+        STAGES[function.__name__] = spec
+        FILLED_BY.update(dict.fromkeys(spec.fills, function.__name__))
+        return function
+
+    return enter
+
+
+@stage(
+    fills="inputs targets sample_weights masks indices",
+    editable="inputs targets sample_weights masks lr",
+    required="inputs",
+)
+def feed(step: Step, parts: Parts) -> None:
     """Take the next batch to the device."""
-    batch, by_output = step._next_batch(), step._engine.objective.by_output
+    batch = step.details.batch or parts.next_batch()
     step.inputs = batch.x
-    step.targets = by_output(batch.y)
-    step.sample_weights = by_output(batch.sample_weight, like=step.targets)
-    step.masks = by_output(batch.mask, like=step.targets)
+    step.targets = parts.by_output(batch.y)
+    step.sample_weights = parts.by_output(batch.sample_weight, like=step.targets)
+    step.masks = parts.by_output(batch.mask, like=step.targets)
     step.indices = batch.indices
-    step._rows = count_rows(batch.y, batch.x)
+    step.details.rows = count_rows(batch.y, batch.x)
 
 
-def forward(step: Step) -> None:
+@stage(
+    fills="outputs activations",
+    editable="outputs targets sample_weights masks lr",
+    required="outputs",
+)
+def forward(step: Step, parts: Parts) -> None:
     """Run the model."""
-    with Recorder.of(step):
+    with recording(step):
         step.outputs = name_outputs(call_model(step.model, step.inputs))
-    step._engine.objective.rename(step)
+    parts.match_targets(step)
 
 
-def loss(step: Step) -> None:
+@stage(fills="losses", editable="losses sample_weights masks lr", required="losses")
+def loss(step: Step, parts: Parts) -> None:
     """Compute one unreduced loss per output or term."""
-    step.losses = {head.name: head.losses(step) for head in step._engine.objective.heads(step)}
+    step.losses = {head.name: head.losses(step) for head in parts.heads(step)}
 
 
-def weight(step: Step) -> None:
+@stage(
+    fills="weights output_losses penalty loss",
+    editable="weights output_losses loss lr",
+    required="loss",
+)
+def weight(step: Step, parts: Parts) -> None:
     """Apply masks and weights, reduce each loss to a number, and add those up."""
-    engine = step._engine
     step.weights, step.output_losses = {}, {}
-    for head in engine.objective.heads(step):
+    for head in parts.heads(step):
         step.weights[head.name], step.output_losses[head.name] = head.weigh(step)
-    step.penalty = engine.regularization.penalty(step, engine.trained(step)[0])
-    step.loss = engine.objective.total(step)
+    step.penalty = parts.penalty(step)
+    step.loss = total_loss(step, parts)
 
 
-def metrics(step: Step) -> None:
+@stage(fills="metrics", editable="loss metrics lr")
+def metrics(step: Step, parts: Parts) -> None:
     """Measure the outputs that the losses saw."""
-    step.metrics = step._engine.metrics.measure(step)
+    step.metrics = parts.measure(step)
 
 
-def backward(step: Step) -> None:
+@stage(fills="gradients activation_gradients", editable="gradients lr", required="gradients")
+def backward(step: Step, parts: Parts) -> None:
     """Differentiate the loss. A parameter that it did not use gets no gradient."""
-    step.gradients = step._engine.layout.gather("gradients", differentiate(step))
+    gradients = differentiate(step.loss, parts.trained(step), parts.differentiable)
+    step.gradients = parts.gather("gradients", gradients)
 
 
-def clip(step: Step) -> None:
+@stage(fills="clipped", editable="clipped lr", source="gradients")
+def clip(step: Step, parts: Parts) -> None:
     """Clip or normalize the gradient."""
-    gradients, rule = step._engine.flat(step, "gradients"), step._engine.settings.clip
-    step.clipped = gradients if rule is None else rule(gradients.copy_to("clipped"))
+    step.clipped = parts.clip(step)
 
 
-def regularize(step: Step) -> None:
+@stage(fills="regularized", editable="regularized lr", source="clipped")
+def regularize(step: Step, parts: Parts) -> None:
     """Add the gradients of the L1 and L2 penalties."""
-    clipped = step._engine.flat(step, "clipped")
-    step.regularized = step._engine.regularization.regularize(clipped, step)
+    step.regularized = parts.regularize(step)
 
 
-def update(step: Step) -> None:
+@stage(
+    fills="updates updater_state",
+    editable="updates updater_state",
+    source="regularized",
+    required="updates",
+)
+def update(step: Step, parts: Parts) -> None:
     """Turn the gradient into an update, with each block's updater."""
-    engine = step._engine
-    gradients = engine.flat(step, "regularized")
-    step.updates = updates = engine.layout.buffer("updates", gradients.names)
-    for block in engine.layout.blocks:
-        block.update(gradients, updates, engine.options(block.updater, step))
+    step.updates = parts.update(step)
 
 
-def decay(step: Step) -> None:
+@stage(fills="decayed", editable="decayed", source="updates")
+def decay(step: Step, parts: Parts) -> None:
     """Add weight decay to the update, where the updater cannot rescale it."""
-    updates = step._engine.flat(step, "updates")
-    step.decayed = step._engine.regularization.decay(updates, step, step._engine.options)
+    step.decayed = parts.decay(step)
 
 
-def apply(step: Step) -> None:
+@stage(fills="changes", editable="changes")
+def apply(step: Step, parts: Parts) -> None:
     """Subtract the update from the parameters."""
-    decayed = step._engine.flat(step, "decayed")
-    if decayed:
+    parameters, updates = parts.side_by_side(step, "decayed")
+    if parameters:
         with no_grad():
-            torch._foreach_sub_(decayed.parameters, decayed.views)
+            torch._foreach_sub_(parameters, updates)  # parameter -= update, for each
 
 
-def average(step: Step) -> None:
+@stage(fills="averages", editable="")
+def average(step: Step, parts: Parts) -> None:
     """Move the averaged parameters toward the new ones."""
-    step.averages = step._engine.averages.update()
+    step.averages = parts.average()
 
 
-STAGES: dict[str, Stage] = {
-    stage.__name__: stage
-    for stage in (
-        *(feed, forward, loss, weight, metrics),
-        *(backward, clip, regularize, update, decay, apply, average),
-    )
-}
+def total_loss(step: Step, parts: Parts) -> torch.Tensor:
+    """The sum over outputs of loss weight x output loss, plus the penalty."""
+    total = None
+    for name, value in step.output_losses.items():
+        loss_weight = step.details.shares[name].loss_weight
+        value = value if loss_weight == 1 else value * loss_weight
+        total = value if total is None else total + value
+    assert total is not None
+    return total if step.penalty is parts.zero else total + step.penalty
+
+
+def recording(step: Step) -> Activations:
+    """The context in which what the model passes to `lk.keep` goes into `step.activations`."""
+    if step.details.activations is None:
+        step.details.activations = Activations()
+    step.activations = step.details.activations.values
+    return step.details.activations

@@ -1,29 +1,19 @@
-"""The record that the stages of one training step read and write."""
+"""`Step`: the values of one training step, which the stages read and write."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-FIELDS = {
-    "feed": ("inputs", "targets", "sample_weights", "masks", "indices"),
-    "forward": ("outputs", "activations"),
-    "loss": ("losses",),
-    "weight": ("weights", "output_losses", "penalty", "loss"),
-    "metrics": ("metrics",),
-    "backward": ("gradients", "activation_gradients"),
-    "clip": ("clipped",),
-    "regularize": ("regularized",),
-    "update": ("updates", "updater_state"),
-    "decay": ("decayed",),
-    "apply": ("changes",),
-    "average": ("averages",),
-}
-FILLED_BY = {field: stage for stage, fields in FIELDS.items() for field in fields}
-PER_PARAMETER = ("gradients", "clipped", "regularized", "updates", "decayed")
-INSPECTED_ONLY = ("activation_gradients", "changes")
+from labkit.data.batches import Batch
+from labkit.data.display import Table
+from labkit.engine.activations import Activations
+
+FILLED_BY: dict[str, str] = {}  # the stage of each field, as the table in `stages.py` declares it
 
 
 class Step:
@@ -45,6 +35,7 @@ class Step:
     lr: float | None
     model: nn.Module
     parameters: dict[str, Tensor]
+    details: Details
 
     inputs: Any
     targets: dict[str, Any]
@@ -58,7 +49,7 @@ class Step:
     output_losses: dict[str, Tensor]
     penalty: Tensor
     loss: Tensor
-    metrics: dict[str, Any]
+    metrics: dict[str, float | Tensor]
     gradients: dict[str, Tensor]
     activation_gradients: dict[str, Tensor]
     clipped: dict[str, Tensor]
@@ -69,38 +60,132 @@ class Step:
     changes: dict[str, Tensor]
     averages: dict[str, Tensor]
 
-    # What the stages hand to each other, and to the runner.
-    _engine: Any
-    _next_batch: Callable[[], Any]
-    _inspected = False
-    _checked = False  # whether the finite checks are due
-    _changes: Any = ()  # the edits to make on the way
-    _merged: Any = None  # the fields of a batch that was run in pieces
-    _together = False  # whether other workers take part in it
-    _before: Any = None  # a copy of the parameters, if the runner took one
-    _rows = 1
-    _recorder: Any = None
-    _pairs: dict[str, Any]  # each output beside its target and mask
-    _shares: dict[str, Any]  # each output's weights, divisor and loss weight
-    _whole_divisors: dict[str, Any] | None = None  # set when this is a piece of a larger batch
-    _counts: dict[str, tuple[Any, Any]]  # each metric's numerator and divisor
-    _samples: dict[str, list[Any]]  # what stateful metrics are given once the step is whole
-
     @property
     def filled(self) -> list[str]:
         """The fields that the stages have filled so far."""
-        return [field for field in FILLED_BY if field in vars(self)]
+        return [name for name in FILLED_BY if name in vars(self)]
+
+    def explain(self, stage: str | None = None) -> Table:
+        """What a stage produced, as a table. By default, the last stage done.
+
+        >>> lab.step().explain("weight").title
+        'weight'
+        """
+        return self.details.display.explain(self, stage or self.stage or "feed")
+
+    def follow_sample(self, row: int = 0) -> Table:
+        """One row of the batch, from its raw loss to its share of the total.
+
+        >>> lab.advance("weight").follow_sample(0)["divisor"]
+        [16.0]
+        """
+        return self.details.display.follow_sample(self, row)
+
+    def follow_weight(self, name: str, index: int | tuple[int, ...] = 0) -> Table:
+        """One weight, from its gradient to its new value. `index` is flat, or a tuple.
+
+        >>> lab.step().follow_weight("weight", (0, 1))["what"][:2]
+        ['old value', 'gradient']
+        """
+        return self.details.display.follow_weight(self, name, index)
+
+    def __repr__(self) -> str:
+        return repr(self.details.display.overview(self))
+
+    def _repr_html_(self) -> str:
+        return self.details.display.overview(self)._repr_html_()
 
     if not TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
             if name not in FILLED_BY:
                 raise AttributeError(f"A step has no field {name!r}. It has {self.filled}.")
-            stage = FILLED_BY[name]
-            if not self.training and list(FIELDS).index(stage) > list(FIELDS).index("metrics"):
-                mend = "Evaluation ends after 'metrics'"
-            elif name in INSPECTED_ONLY and "_engine" in vars(self):
-                mend = "This stage cannot read it; a watcher can, and so can lab.step()"
+            stage, fields = FILLED_BY[name], list(FILLED_BY)
+            if not self.training and fields.index(name) > fields.index("metrics"):
+                fix = "Evaluation ends after 'metrics'"
+            elif name in ("activation_gradients", "changes") and not self.details.filled_by:
+                fix = "This stage cannot read it; a watcher can, and so can lab.step()"
             else:
-                mend = f"The last stage done is {self.stage!r}: call lab.advance({stage!r})"
-            raise AttributeError(f"step.{name} is filled by the stage {stage!r}. {mend}.")
+                fix = f"The last stage done is {self.stage!r}: call lab.advance({stage!r})"
+            raise AttributeError(f"step.{name} is filled by the stage {stage!r}. {fix}.")
+
+
+Stage = Callable[[Step], None]
+
+
+class Pair(NamedTuple):
+    """An output beside its target. For a built-in loss both are tensors whose shapes match."""
+
+    output: Any
+    target: Any
+    mask: Tensor | None  # of booleans, along the leading axes of the loss
+
+
+class Share(NamedTuple):
+    """How one output's losses were weighed."""
+
+    weights: Tensor | None  # sample weight x class weight x mask; None if all are 1
+    mask: Tensor | None
+    class_weights: Tensor | None
+    divisor: Tensor | float  # a sum has none, and this only tells whether anything counted
+    summed: bool
+    loss_weight: float
+
+
+@dataclass(frozen=True)
+class Change:
+    """An edit to a paused step: new `values` for some of a field's `keys`."""
+
+    stage: str
+    field: str
+    keys: list[str]
+    values: dict[str, Any]
+    edited: dict[str, Tensor]  # the elements that were overwritten, and so pass on no gradient
+
+
+@dataclass(slots=True)
+class Details:
+    """The intermediate values of a step, for later stages and for displays. It is not public."""
+
+    display: Display
+    scheduled_lr: float | None
+    batch: Batch | None = None  # given in place of the data's next
+    changes: Sequence[Change] = ()
+    rows: int = 1
+    activations: Activations | None = None
+    pairs: dict[str, Pair] = field(default_factory=dict)  # each output, its target and its mask
+    shares: dict[str, Share] = field(default_factory=dict)  # how each output's losses were weighed
+    divisors: dict[str, Tensor | float] | None = None  # of the batch that this is a piece of
+    merged: dict[str, Any] | None = None  # the fields of all pieces, if the batch ran in pieces
+    counts: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # each metric's sum, divisor
+    samples: dict[str, list[Any]] = field(default_factory=dict)  # for metrics that keep state
+    before: dict[str, Tensor] | None = None  # the parameters, if they were copied
+    filled_by: dict[str, str] | None = None  # in an inspected step, who last wrote each field
+
+
+class Display(Protocol):
+    """Describes the steps of one plan in tables."""
+
+    def overview(self, step: Step) -> Table: ...
+    def explain(self, step: Step, stage: str) -> Table: ...
+    def follow_sample(self, step: Step, row: int) -> Table: ...
+    def follow_weight(self, step: Step, name: str, index: int | tuple[int, ...]) -> Table: ...
+
+
+def has(step: Step, name: str) -> bool:
+    """Whether a field is filled. It is `hasattr`, less the cost of an error message."""
+    return name in vars(step)
+
+
+def added_fields(step: Step) -> list[str]:
+    """The fields that a stage of the user's made up."""
+    return [name for name in vars(step) if name not in Step.__annotations__]
+
+
+def replaced(step: Step, **fields: object) -> Step:
+    """A shallow copy with other values in some fields, whose losses can be worked out anew."""
+    other, details = copy.copy(step), copy.copy(step.details)
+    details.pairs, details.shares = {}, dict(details.shares)
+    details.counts, details.samples = dict(details.counts), dict(details.samples)
+    vars(other).update(fields, details=details)
+    return other

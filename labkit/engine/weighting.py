@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from labkit.engine.losses import Loss, Pair, is_binary
+from labkit.engine.losses import Loss, is_binary
+from labkit.engine.step import Pair, Share
 from labkit.engine.values import align, divide
 
 REDUCTIONS = ("weighted_mean", "mean", "nonzero_mean", "sum")
-
-
-class Share(NamedTuple):
-    """How one output's losses were weighed."""
-
-    weights: Tensor | None  # sample weight x class weight x mask; None if all are 1
-    mask: Tensor | None
-    class_weights: Tensor | None
-    divisor: Tensor | float  # a sum has none, and this only tells whether anything counted
-    summed: bool
-    loss_weight: float
 
 
 def effective_weights(

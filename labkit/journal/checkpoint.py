@@ -1,89 +1,121 @@
-"""The checkpoint: one safetensors file, whose metadata holds a version, JSON and a checksum."""
+"""Saving a run, and taking over a saved one."""
 
 from __future__ import annotations
 
-import json
 import os
 import warnings
-import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
-import torch
 from torch import Tensor
 
-from labkit.data.cursors import open_cursor
-from labkit.data.files import write_atomically
-from labkit.journal import provenance
+from labkit.journal import checkpoint_file, provenance
 from labkit.journal.codec import Decoder, Encoder, MissingCode
-from labkit.journal.journal import Edit, Snapshot
-from labkit.journal.run import Runner
+from labkit.journal.events import Configured, Event, Payload, Snapshot
+from labkit.journal.journal import least_useful
+from labkit.journal.run import Run
+from labkit.runtime.copies import equal
+from labkit.runtime.given_gradients import Given
+from labkit.runtime.objects import Entries
 from labkit.runtime.settings import Settings
-from labkit.runtime.state import State, Trainer
+from labkit.runtime.state import State, TrainState
 
-FORMAT = "labkit checkpoint"
-VERSION = 1
-LARGEST_HEADER = 100_000_000  # the limit of safetensors itself
+# For the snapshots that replay could rebuild, which only make a loaded run rewind quickly.
+MAX_SPARE_SNAPSHOTS, MAX_SPARE_BYTES = 32, 2**22
 
 
-def save(runner: Runner, built_with: Settings, path: str | os.PathLike[str]) -> None:
-    trainer, timeline, encoder = runner.trainer, runner.timeline, Encoder()
-    settings: dict[Settings, int] = {built_with: 0}
+def save(run: Run, path: str | os.PathLike[str]) -> None:
+    state, journal, encoder = run.state, run.journal, Encoder()
+    if not journal.has_future(state.iteration):
+        run.branch()
+    settings: dict[Settings, int] = {run.built_with: 0}
+    present, left_out = state.copy(), {}
+    frozen = {n: v for n, v in present["parameters"].items() if isinstance(v, int)}
 
-    def state_of(state: State, place: str) -> Any:
-        number = settings.setdefault(state["settings"], len(settings))
-        return encoder.encode(state | {"settings": number}, place)
+    def storable(entries: Entries) -> Entries:
+        found = {}
+        for key, value in entries.items():
+            try:
+                encoder.encode(value, ".".join(key))
+                found[key] = value
+            except TypeError as error:
+                if not equal(value, state.objects.initial.get(key)):
+                    left_out[key] = str(error)
+        return found
 
-    def edit_of(edit: Edit) -> list[Any]:
-        payload = edit._payload
-        if edit._kind == "settings" and payload is not None:
-            payload = settings.setdefault(payload[0], len(settings)), payload[1]
-        return [edit.iteration, edit.label, edit._kind, encoder.encode(payload, "edits")]
+    def state_of(copy: State, place: str) -> Any:
+        # A checksum stays where it stands for the present value, or for one that is lost.
+        parameters = {
+            name: first
+            if isinstance(value, int) and frozen.get(name) != value
+            and (first := state.frozen.value(name, value)) is not None
+            else value
+            for name, value in copy["parameters"].items()
+        }
+        cursor, tally = copy["cursor"], copy["tally"]
+        own = {
+            "settings": settings.setdefault(copy["settings"], len(settings)),
+            "parameters": parameters,
+            "objects": storable(copy["objects"]),
+            "cursor": cursor | ({"source": storable(cursor["source"])} if "source" in cursor else {}),
+            "tally": tally | {"objects": {n: storable(v) for n, v in tally["objects"].items()}},
+        }
+        return encoder.encode(copy | own, place)
 
+    def event_of(event: Event) -> list[Any]:
+        payload: Any = event.payload
+        if isinstance(payload, Configured):
+            payload = settings.setdefault(payload.settings, len(settings)), storable(payload.objects)
+        return [event.iteration, event.label, event.kind, encoder.encode(payload, "edits")]
+
+    present["parameters"] |= {name: state.tensors.parameters[name].detach().clone() for name in frozen}
     document = {
-        "present": state_of(trainer.capture(), "present"),
-        "snapshots": [  # the others can be rebuilt by replay
-            [snapshot.applied, state_of(snapshot.state, f"snapshots/{snapshot.iteration}")]
-            for snapshot in timeline.snapshots
-            if snapshot.needed
-        ],
-        "edits": [edit_of(edit) for edit in timeline.edits],
-        "first": timeline.first,
-        "applied": timeline.applied,
-        "history": encoder.encode(runner.history._state(), "history"),
-        "owes_validation": runner.owes_validation,
-        "environment": runner.replay.recorded_in,
-        "data": _describe_data(trainer),
-        "data_state": encoder.encode(trainer.data._state() if trainer.data else {}, "data"),
+        "present": state_of(present, "present"),
+        "history": encoder.encode(journal.metrics(), "history"),
+        "first": journal.first,
+        "applied": journal.applied,
+        "owes_validation": run.owes_validation,
+        "data": _describe_data(state),
+        "data_state": encoder.encode(state.data._state() if state.data else {}, "data"),
         "relies_on": {
-            "data": provenance.data_facts(trainer.data),
-            "model": provenance.model_facts(trainer.model),
+            "data": provenance.data_facts(state.data),
+            "model": provenance.model_facts(state.model),
         },
     }
-    document["settings"] = [encoder.settings(one) for one in settings]
-    text = json.dumps(document, allow_nan=False, separators=(",", ":"))
-    checksum = _checksum(text, encoder.tensors)
-    metadata = {"format": FORMAT, "version": str(VERSION), "state": text, "checksum": checksum}
-    content = safetensors.torch.save(encoder.tensors, metadata)
-    write_atomically(path, lambda temporary: temporary.write_bytes(content))
+    encoder.packing = True
+    document |= {
+        "snapshots": [
+            [snapshot.applied, state_of(snapshot.state, "snapshots"), snapshot.needed]
+            for snapshot in _worth_saving(journal.snapshots)
+        ],
+        "edits": [event_of(event) for event in journal.events],
+        "initial": encoder.encode(storable(state.objects.initial), "initial"),
+    }
+    document |= {"settings": list(map(encoder.settings, settings)), "copies": encoder.copies}
+    checkpoint_file.write(path, document, encoder.all_tensors())
+    if left_out:
+        state.parts.warned.warn_once(
+            "left out",
+            f"The checkpoint leaves out state that cannot be stored without pickle: "
+            f"{_some(list(left_out.values()))}. If a later step reads it, keep it as tensors, "
+            "arrays, numbers and strings, in containers and plain objects.",
+        )
 
 
-def load(runner: Runner, built_with: Settings, path: str | os.PathLike[str]) -> None:
+def load(run: Run, path: str | os.PathLike[str]) -> None:
     """Read and check everything first, so that a bad file leaves the lab untouched."""
-    trainer, timeline = runner.trainer, runner.timeline
-    document, tensors = _read(Path(path).expanduser())
-    known = [trainer.settings, built_with, *(s.state["settings"] for s in timeline.snapshots)]
-    known += [e._payload[0] for e in timeline.edits if e._kind == "settings" and e._payload]
+    state, journal = run.state, run.journal
+    document, tensors = checkpoint_file.read(Path(path).expanduser())
+    known = [state.settings, run.built_with, *(s.state["settings"] for s in journal.snapshots)]
+    known += [e.payload.settings for e in journal.events if isinstance(e.payload, Configured)]
     decoder = Decoder(tensors, list(dict.fromkeys(known)), document["settings"][0])
+    decoder.copies = document["copies"]
 
     present = decoder.decode(document["present"])
-    relies_on, model = document.get("relies_on"), provenance.model_facts(trainer.model)
+    relies_on, model = document["relies_on"], provenance.model_facts(state.model)
     ties = provenance.tie_differences(relies_on["model"], model) if relies_on else []
-    _check_model(trainer, present, ties, path)
-    if (stored := document["data"]) != (own := _describe_data(trainer)):
+    _check_model(state, present, ties, path)
+    if (stored := document["data"]) != (own := _describe_data(state)):
         raise ValueError(
             f"{path} was trained on {stored}, but this lab has {own}. Build it with the same data."
         )
@@ -97,41 +129,42 @@ def load(runner: Runner, built_with: Settings, path: str | os.PathLike[str]) -> 
             settings.append(None)  # the stretch that used it cannot be replayed
     present["settings"] = settings[present["settings"]]
 
-    snapshots, edits = [], []
-    for applied, encoded in document["snapshots"]:
-        state = decoder.decode(encoded)
-        if (found := settings[state["settings"]]) is not None:
-            snapshots.append(
-                Snapshot(state["iteration"], applied, state | {"settings": found}, True)
-            )
-    for iteration, label, kind, encoded in document["edits"]:
-        payload = decoder.decode(encoded)
-        if kind == "settings" and payload is not None:
-            payload = (settings[payload[0]], payload[1]) if settings[payload[0]] else None
-        edits.append(Edit(iteration, label, kind, payload))
-    history = decoder.decode(document["history"])
+    snapshots = []
+    for applied, encoded, needed in document["snapshots"]:
+        copy = decoder.decode(encoded)
+        if (found := settings[copy["settings"]]) is not None:
+            snapshots.append(Snapshot(copy["iteration"], applied, copy | {"settings": found}, needed))
+    events = [
+        Event(iteration, label, kind, _payload(kind, decoder.decode(encoded), settings))
+        for iteration, label, kind, encoded in document["edits"]
+    ]
+    metrics, initial, stored = map(decoder.decode, map(document.get, ("history", "initial", "data_state")))
 
-    stored = decoder.decode(document["data_state"])
-    data = trainer.data._load_state(stored) if trainer.data is not None else None
+    data = state.data._load_state(stored) if state.data is not None else None
+    differences = []
     if relies_on:  # before anything changes, since a warning may be set to raise
-        _warn_of_other_modules(provenance.module_differences(relies_on["model"], model), path)
-        facts = provenance.data_facts(data)
-        _warn_of_other_data(provenance.data_differences(relies_on["data"], facts), path)
+        differences = provenance.module_differences(relies_on["model"], model)
+        _warn_of_other_modules(differences, path)
+        other_data = provenance.data_differences(relies_on["data"], provenance.data_facts(data))
+        _warn_of_other_data(other_data, path)
+        differences += other_data
 
-    with runner.replay.excursion(stay=True):
-        trainer.restore(present)
-    if data is not None and data is not trainer.data:  # it has encoded its rows anew
-        trainer.data, trainer.cursor, trainer.evaluation_cursors = data, open_cursor(data), {}
-        trainer.configure(trainer.settings)
-        trainer.cursor.load_state_dict(present["cursor"])
-    runner.history._load_state(history)
-    timeline.replace(snapshots, edits, document["first"], document["applied"])
-    if (trainer.iteration, timeline.applied) not in [(s.iteration, s.applied) for s in snapshots]:
-        timeline.snapshot()
-    runner.moved()
-    runner.owes_validation = document["owes_validation"]
-    runner.replay.recorded_in = document["environment"]
-    if not trainer.cursor.replayable:
+    with run.replay.excursion(stay=True):
+        state.restore(present | {"objects": initial | present["objects"]})
+    state.objects.take_over(initial, present["objects"])
+    state.frozen.forget()
+    if data is not None and data is not state.data:  # it has encoded its rows anew
+        state.use_data(data)
+        state.configure(state.settings)
+        state.restore({"cursor": present["cursor"]})
+    journal.load_metrics(metrics)
+    journal.replace(snapshots, events, document["first"], document["applied"])
+    run.replay.drift, run.replay.on_record = 0.0, True
+    journal.exact_from = journal.steps.length  # no name of a machine tells that its bits agree
+    run.replay.snapshot(needed=True)
+    run.moved()
+    run.owes_validation, run.just_loaded = document["owes_validation"], not differences
+    if not state.cursor.replayable:
         warnings.warn(
             "The data comes from an iterator, which cannot be replayed: training goes on from its "
             "next batch. All the rest was restored.",
@@ -139,68 +172,42 @@ def load(runner: Runner, built_with: Settings, path: str | os.PathLike[str]) -> 
         )
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    def refusal(reason: str) -> ValueError:
-        return ValueError(
-            f"{path} cannot be loaded: {reason}. The lab is untouched. Use a whole file that "
-            "lab.save wrote."
-        )
-
-    with open(path, "rb") as file:
-        start, size = file.read(9), os.fstat(file.fileno()).st_size
-    if start[:2] == b"PK" and start[8:] != b"{":
-        raise refusal("it is a zip file, such as torch.save writes, and not a labkit checkpoint")
-    header = int.from_bytes(start[:8], "little")
-    if len(start) < 9 or header > min(LARGEST_HEADER, size - 8):
-        raise refusal(
-            f"it is truncated, damaged or not a checkpoint: its header claims {header:,} bytes, "
-            f"and the file has {size:,}"
-        )
-    try:
-        with safetensors.safe_open(path, "pt") as stored:
-            metadata = stored.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise refusal("it is a safetensors file, but not a labkit checkpoint")
-            if metadata.get("version") != str(VERSION):
-                version = str(metadata.get("version"))[:20]
-                raise refusal(
-                    f"its format has the version {version}, and this labkit reads up to {VERSION}. "
-                    "A newer labkit may open it"
-                )
-            tensors = {key: stored.get_tensor(key).clone() for key in stored.keys()}
-    except (safetensors.SafetensorError, RuntimeError) as error:
-        raise refusal(f"it is truncated or damaged ({error})") from None
-    if metadata.get("checksum") != _checksum(metadata.get("state", ""), tensors):
-        raise refusal("it is damaged: its content does not match its checksum")
-    return json.loads(metadata["state"]), tensors
+def _payload(kind: str, stored: Any, settings: list[Settings | None]) -> Payload:
+    if stored is None:
+        return None
+    if kind == "settings":
+        found = settings[stored[0]]
+        return found and Configured(found, stored[1])
+    return Given(*stored) if kind == "gradients" else tuple(stored)
 
 
-def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
-    checksum = zlib.crc32(text.encode())
-    for key, tensor in sorted(tensors.items()):
-        checksum = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
-        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
-    return f"{checksum:08x}"
+def _worth_saving(snapshots: list[Snapshot]) -> list[Snapshot]:
+    """Those that replay needs, and some that are spread over the run."""
+    spare = [snapshot for snapshot in snapshots if not (snapshot.needed or snapshot.drift)]
+    size = sum(tensor.numel() * tensor.itemsize for tensor in spare[-1].tensors()) if spare else 1
+    while len(spare) > min(MAX_SPARE_SNAPSHOTS, MAX_SPARE_BYTES // size):
+        spare.remove(least_useful(spare) if len(spare) > 2 else spare[0])
+    return [snapshot for snapshot in snapshots if snapshot.needed or snapshot in spare]
 
 
-def _describe_data(trainer: Trainer) -> str:
-    data = trainer.data
+def _describe_data(state: TrainState) -> str:
+    data = state.data
     return "no data" if data is None else "a loader" if data.rows is None else f"{len(data)} rows"
 
 
-def _check_model(trainer: Trainer, state: State, ties: list[str], path: Any) -> None:
+def _check_model(state: TrainState, copy: State, ties: list[str], path: object) -> None:
     def form(tensor: Tensor | None) -> str:
         return "missing" if tensor is None else f"{list(tensor.shape)} {tensor.dtype}"
 
-    stored, own = state["parameters"], trainer.parts.parameters
+    stored, own = copy["parameters"], state.tensors.parameters
     differences = ties + [
         f"{name!r} is {form(stored.get(name))} in the file and {form(own.get(name))} here"
         for name in {**stored, **own}
         if form(stored.get(name)) != form(own.get(name))
     ]
     differences += [
-        f"the buffer {name!r} is only {'here' if name in trainer.parts.slots else 'in the file'}"
-        for name in sorted(set(state["buffers"]) ^ set(trainer.parts.slots))
+        f"the buffer {name!r} is only {'here' if name in state.tensors.slots else 'in the file'}"
+        for name in sorted(set(copy["buffers"]) ^ set(state.tensors.slots))
     ]
     if differences:
         raise ValueError(
@@ -209,7 +216,7 @@ def _check_model(trainer: Trainer, state: State, ties: list[str], path: Any) -> 
         )
 
 
-def _warn_of_other_modules(differences: list[str], path: Any) -> None:
+def _warn_of_other_modules(differences: list[str], path: object) -> None:
     if differences:
         warnings.warn(
             f"{path} was saved from a model that is built otherwise: {_some(differences)}. The "
@@ -219,7 +226,7 @@ def _warn_of_other_modules(differences: list[str], path: Any) -> None:
         )
 
 
-def _warn_of_other_data(differences: list[str], path: Any) -> None:
+def _warn_of_other_data(differences: list[str], path: object) -> None:
     if differences:
         warnings.warn(
             f"{path} was saved with other data: {_some(differences)}. You can predict and train "

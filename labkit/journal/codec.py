@@ -7,6 +7,8 @@ import functools
 import hashlib
 import math
 import sys
+from collections import Counter
+from enum import Enum
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -16,10 +18,15 @@ from torch import Tensor
 
 from labkit.engine.formula import BUILT_IN, is_built_in
 from labkit.engine.patterns import name_of
-from labkit.engine.stages import STAGES
+from labkit.engine.step import Change
 from labkit.engine.updater import Updater
-from labkit.runtime.edits import Change
+from labkit.runtime.attributes import is_plain_class
+from labkit.runtime.built_in_stages import BUILT_IN_STAGES, BuiltInStage
+from labkit.runtime.copies import CONTAINERS, Copy, snapshot_of
 from labkit.runtime.settings import Settings
+
+MAX_PACKED_BYTES = 2**20
+FACTORIES = (list, dict, set, int, float)  # of a `defaultdict`
 
 
 class MissingCode(ValueError):
@@ -27,10 +34,19 @@ class MissingCode(ValueError):
 
 
 class Encoder:
+    """With `packing`, tensors are laid end to end, so that the file's header stays short."""
+
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.code: list[tuple[str, Any]] = []  # each function or object met, with its place
-        self._keys: dict[int, tuple[str, Tensor]] = {}
+        self.copies: list[Any] = []  # each `Copy` once, after those that it holds
+        self.packing = False
+        self._packed: dict[str, list[Tensor]] = {}
+        self._lengths: Counter[str] = Counter()
+        self._known: dict[int, tuple[Any, object]] = {}
+
+    def all_tensors(self) -> dict[str, Tensor]:
+        return self.tensors | {key: torch.cat(parts) for key, parts in self._packed.items()}
 
     def settings(self, settings: Settings) -> dict[str, Any]:
         fields = vars(settings) | {"stages": dict(settings.stages)}
@@ -42,6 +58,10 @@ class Encoder:
         def inner(part: Any, key: Any) -> Any:
             return self.encode(part, f"{place}/{key}", code)
 
+        if type(value) is Copy:
+            return {"copy": self._copy(value, place)}
+        if not code and (constant := _constant(value)) is not None:
+            return constant
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, float) and not math.isfinite(value):
@@ -77,7 +97,7 @@ class Encoder:
                 f"{place} holds a {kind}, which a checkpoint cannot store without pickle. Keep "
                 "state as tensors, arrays, numbers and strings, in lists and dicts."
             )
-        if STAGES.get(name_of(value)) is value:
+        if isinstance(value, BuiltInStage):
             return {"stage": name_of(value)}
         if isinstance(value, type) and getattr(torch.optim, name_of(value), None) is value:
             return {"optimizer": name_of(value)}
@@ -91,14 +111,38 @@ class Encoder:
         self.code.append((place, value))
         return {"code": name_of(value), "place": place, "digest": _digest(value)}
 
-    def _key(self, tensor: Tensor, place: str) -> str:
-        if id(tensor) not in self._keys:
-            key = place if place not in self.tensors else f"{place}#{len(self.tensors)}"
+    def _key(self, tensor: Tensor, place: str) -> Any:
+        """The name of a stored tensor; or the name of a pack, a position in it, and a shape."""
+        if id(tensor) not in self._known:
+            key: Any = place if place not in self.tensors else f"{place}#{len(self.tensors)}"
             dense = tensor.detach().cpu().resolve_conj()
             dense = torch.view_as_real(dense) if dense.is_complex() else dense
-            self.tensors[key] = dense.clone(memory_format=torch.contiguous_format)
-            self._keys[id(tensor)] = key, tensor
-        return self._keys[id(tensor)][0]
+            if self.packing and dense.nbytes <= MAX_PACKED_BYTES:
+                pack = f"packed/{dense.dtype}"
+                key = [pack, self._lengths[pack], list(dense.shape)]
+                self._packed.setdefault(pack, []).append(dense.reshape(-1))
+                self._lengths[pack] += dense.numel()
+            else:
+                self.tensors[key] = dense.contiguous()
+            self._known[id(tensor)] = key, tensor
+        return self._known[id(tensor)][0]
+
+    def _copy(self, copy: Copy, place: str) -> int:
+        if id(copy) not in self._known:
+            kind, content, home, form = copy
+            if kind == "reference" and not isinstance(content, (torch.dtype, torch.device, Enum)):
+                raise TypeError(f"{place} holds a {type(content).__name__}")
+            if kind == "object" and hasattr(form, "__del__"):
+                raise TypeError(f"{place} holds a {form.__name__}")
+            if kind == "container" and callable(form[1]) and form[1] not in FACTORIES:
+                form = form[0], None  # the one at its home has it
+            packing, self.packing = self.packing, True
+            try:
+                self.copies.append(self.encode([kind, content, home, form], place))
+            finally:
+                self.packing = packing
+            self._known[id(copy)] = len(self.copies) - 1, copy
+        return int(self._known[id(copy)][0])
 
 
 class Decoder:
@@ -108,6 +152,8 @@ class Decoder:
         self, tensors: Mapping[str, Tensor], known: list[Settings], built_with: Any
     ) -> None:
         self.tensors = tensors
+        self.copies: list[Any] = []
+        self._unpacked: dict[str, Tensor] = {}
         collector = Encoder()
         for settings in known:
             collector.settings(settings)
@@ -128,17 +174,35 @@ class Decoder:
         match tag:
             case "float":
                 return float(content)
+            case "copy":
+                if type(self.copies[content]) is not Copy:
+                    self.copies[content] = _checked(Copy(*self.decode(self.copies[content])))
+                return self.copies[content]
+            case "copy of":
+                return snapshot_of(self.decode(content))
+            case "class":
+                return _find_class(content)
+            case "enum":
+                return _find_class(content[0])._member_map_[content[1]]
+            case "dtype":
+                return {str(v): v for v in vars(torch).values() if type(v) is torch.dtype}[content]
+            case "device":
+                return torch.device(content)
+            case "bytes":
+                return bytes.fromhex(content)
+            case "range" | "number":
+                return (range if tag == "range" else complex)(*self.decode(content))
             case "tensor":
-                return self.tensors[content]
+                return self._tensor(content)
             case "complex":
-                return torch.view_as_complex(self.tensors[content])
+                return torch.view_as_complex(self._tensor(content))
             case "sparse":
                 layout, shape, indices, values = self.decode(content)
                 with torch.sparse.check_sparse_tensor_invariants():
                     entries = torch.sparse_coo_tensor(indices, values, shape)
                 return entries.coalesce().to_sparse(layout=getattr(torch, layout))
             case "array":
-                return self.tensors[content].numpy()
+                return self._tensor(content).numpy()
             case "dict":
                 return {self.decode(key): self.decode(part) for key, part in content}
             case "tuple" | "set":
@@ -147,7 +211,7 @@ class Decoder:
                 record = Change if content == "Change" else BUILT_IN[content]
                 return record(**{k: self.decode(v) for k, v in value["fields"].items()})
             case "stage":
-                return STAGES[content]
+                return BUILT_IN_STAGES[content]
             case "optimizer":
                 return getattr(torch.optim, content)
             case "loss":
@@ -159,6 +223,15 @@ class Decoder:
                 saved = {key: self.decode(part) for key, part in value.items() if key != tag}
                 return cast(type[Updater], BUILT_IN[content])._from_saved(**saved)
         return self._find(value["code"], value["place"], value["digest"])
+
+    def _tensor(self, key: Any) -> Tensor:
+        if isinstance(key, str):
+            return self.tensors[key]
+        pack, start, shape = key
+        if (label := str(key)) not in self._unpacked:  # so that what was shared is shared again
+            values = self.tensors[pack][start : start + math.prod(shape)]
+            self._unpacked[label] = values.reshape(shape).clone()
+        return self._unpacked[label]
 
     def _find(self, name: str, place: str, digest: str) -> Any:
         """The same code in the same place, or else in another; failing that, the same name."""
@@ -178,6 +251,66 @@ class Decoder:
             "object. A file holds no code: give it to this lab first, through lk.Lab, lab.set or "
             "lab.stages."
         )
+
+
+def _constant(value: object) -> dict[str, Any] | None:
+    """The stored form of the values that only the state on the user's objects holds."""
+    match value:
+        case Enum():
+            return {"enum": [_class_name(type(value)), value.name]}
+        case type():
+            return {"class": _class_name(value)}
+        case torch.dtype() | torch.device():
+            return {type(value).__name__: str(value)}
+        case bytes():
+            return {"bytes": value.hex()}
+        case range():
+            return {"range": [value.start, value.stop, value.step]}
+        case complex():
+            return {"number": [repr(value)]}
+    return None
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _find_class(name: str) -> Any:
+    """Look among the classes that already exist. No module is imported, and no code is run."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if not isinstance(found, type) and module in sys.modules:  # made in a function, or renamed
+        classes: dict[int, type] = {}
+        waiting: list[type] = [object]
+        while waiting:
+            new = {id(kind): kind for kind in type.__subclasses__(waiting.pop())}
+            waiting += [kind for key, kind in new.items() if key not in classes]
+            classes |= new
+        named = (kind for kind in reversed(classes.values()) if kind.__qualname__ == path)
+        found = next((kind for kind in named if kind.__module__ == module), None)
+    if not isinstance(found, type):
+        raise ValueError(
+            f"The checkpoint holds objects of the class {path} from the module {module}, which "
+            "does not exist here. A file holds no code: import or define that class first."
+        )
+    return found
+
+
+def _checked(copy: Copy) -> Copy:
+    """Refuse what `Encoder` never writes, and what would run a class's code when it is built."""
+    kind, content, _, form = copy
+    allowed = {
+        "object": lambda: is_plain_class(form) and not hasattr(form, "__del__"),
+        "container": lambda: (
+            issubclass(form[0], CONTAINERS) and (form[1] in FACTORIES or not callable(form[1]))
+        ),
+        "reference": lambda: isinstance(content, (torch.dtype, torch.device, Enum)),
+    }
+    if not allowed.get(kind, lambda: True)():
+        raise ValueError(f"The checkpoint holds state that cannot be rebuilt safely: {form}.")
+    return copy
 
 
 def _is_torch_loss(value: Any) -> bool:

@@ -7,74 +7,84 @@ import dataclasses
 import weakref
 from typing import Any
 
-from labkit.engine.gradients import ForkError, survey
+from labkit.journal.events import Configured
 from labkit.journal.replay import ReplayError
-from labkit.journal.run import Runner
-from labkit.runtime.edits import same
-from labkit.runtime.executor import Walk
-from labkit.runtime.model_state import copy_model
+from labkit.journal.run import Run
+from labkit.runtime.model_tensors import copy_model, deep_copy
+from labkit.runtime.objects import TRACKED
+from labkit.runtime.preflight import ForkError, refuse_parents
+from labkit.runtime.state import FORWARD, State, TrainState
 
 
-def fork_runner(parent: Runner, memo: dict[int, Any]) -> Runner:
+def fork_run(parent: Run, memo: dict[int, Any]) -> Run:
     """One memo serves the model, the settings and the stages, so their links stay as they were."""
-    trainer, timeline = parent.trainer, parent.timeline
-    if not trainer.cursor.replayable:
+    source, journal = parent.state, parent.journal
+    if not source.cursor.replayable:
         raise ReplayError(f"This lab cannot be forked. {parent.history.reach}")
-    memo[id(trainer.data)] = trainer.data
-    model = copy_model(trainer.model, memo)
+    if not journal.has_future(source.iteration):
+        parent.branch()
+    memo.update({id(shared): shared for shared in (source.data, *source.objects.data_objects())})
+    model = copy_model(source.model, memo)
 
-    def own(state: dict[str, Any]) -> dict[str, Any]:
+    def own(state: State) -> State:
         """A recorded tensor is never written to, so both runs can share it."""
-        return state | {"settings": copy.deepcopy(state["settings"], memo)}
+        return state | {"settings": deep_copy(state["settings"], memo)}
 
-    present = own(trainer.capture())
-    with trainer.streams.aside():
-        child = type(parent)(
-            type(trainer)(model, trainer.data, present["settings"]), timeline.budget
-        )
-        with child.trainer.active():
-            child.trainer.restore(present)
-            child.trainer.stamp()
-    engine = child.trainer.engine
-    engine.parents = [*trainer.engine.parents, weakref.ref(trainer.model)]
-    engine.warned = set(trainer.engine.warned)
-    engine.objective.balanced = dict(trainer.engine.objective.balanced)
+    present = own(source.copy())
+    state = TrainState(model, source.data, source.settings.seed, source.objects.fork(memo))
+    state.parents = [*source.parents, weakref.ref(source.model)]
+    tracked = (address for address in source.added if address.startswith(TRACKED))
+    state.added = {address: state.objects.home(address) for address in tracked}
+    with source.streams.aside():
+        state.start(present["settings"])
+        child = Run(state, journal.budget, deep_copy(parent.built_with, memo))
+        state.frozen.first, state.frozen.written = dict(source.frozen.first), {}
+        with state.active():
+            state.restore(present)
+            state.stamp()
+    state.objects.lend()
+    state.parts.warned.update(source.parts.warned)
+    state.parts.objective.balanced = dict(source.parts.objective.balanced)
 
-    snapshots = [dataclasses.replace(s, state=own(s.state)) for s in timeline.snapshots]
-    edits = [copy.copy(edit) for edit in timeline.edits]
-    for edit in edits:
-        if edit._kind == "settings" and edit._payload is not None:
-            edit._payload = copy.deepcopy(edit._payload[0], memo), edit._payload[1]
-    child.timeline.replace(snapshots, edits, timeline.first, timeline.applied)
-    child.timeline._held = dict(timeline._held)
-    child.timeline.cut()
-    child.history._load_state(parent.history._state() | {"abandoned": []})
-    child.history._cut(keep_future=False)
-    child.replay.recorded_in = parent.replay.recorded_in
-    child.sound, child.owes_validation = parent.sound, parent.owes_validation
+    snapshots = [dataclasses.replace(s, state=own(s.state)) for s in journal.snapshots]
+    events = [copy.copy(event) for event in journal.events]
+    for event in events:
+        if isinstance(payload := event.payload, Configured):
+            event.payload = payload._replace(settings=deep_copy(payload.settings, memo))
+    child.journal.load_metrics(journal.metrics() | {"abandoned": []})
+    child.journal.replace(snapshots, events, journal.first, journal.applied)
+    child.journal.exact_from, child.journal.mismatch_at = journal.exact_from, journal.mismatch_at
+    child.journal.cut(source.iteration, source.epoch, keep_future=False)
+    child.replay.drift = parent.replay.drift
+    if not parent.replay.on_record:
+        with state.active():
+            child.record("", "model")
+    child.finite_until, child.owes_validation = parent.finite_until, parent.owes_validation
     return child
 
 
-def check_independent(child: Runner, parent: Runner) -> None:
+def check_independent(child: Run, parent: Run) -> None:
     """Try the fork's next step, and see whose parameters it reaches."""
-    trainer, parts = child.trainer, parent.trainer.parts
-    buffers = parts.copy_buffers()  # a closure may run the parent's model
-    parameters = parts.copy_parameters() if trainer.custom else {}  # or a stage write to it
-    walk = Walk(trainer, inspected=bool(parameters))
-    try:
-        walk.run(trainer.names.index("backward"))
-        survey(walk.step.loss, trainer.engine.strangers())
-        if parameters:
-            walk.run()
-        if moved := [n for n, value in parameters.items() if not same(value, parts.parameters[n])]:
+    executor, plan, source = child.executor, child.executor.plans.alone, parent.state
+    # A closure may run the parent's model, or a stage write to it.
+    with source.trial(("buffers", "parameters") if plan.custom else ("buffers",)):
+        digests = source.tensors.digests() if plan.custom else {}
+        open = executor.begin(plan, FORWARD, inspected=bool(plan.custom))
+        try:
+            executor.run(open, plan.names.index("backward"))
+            refuse_parents(open.step, child.state.parents)
+            child.expect(open.step)
+            if plan.custom:
+                executor.run(open)
+        except ForkError:
+            raise
+        except Exception:  # its first step reports that; a failing run is worth forking too
+            pass
+        finally:
+            executor.undo(open)
+        now = source.tensors.digests() if plan.custom else {}
+        if moved := [n for n in source.tensors.parameters if now.get(n) != digests.get(n)]:
             raise ForkError(
                 f"A stage of this fork writes to {moved[0]!r} in the model of its parent, through "
                 "a closure or a global variable. Use step.model or step.parameters in stages."
             )
-    except ForkError:
-        raise
-    except Exception:  # its first step reports that; a failing run is worth forking too
-        pass
-    finally:
-        walk.undo()
-        parts.put(buffers | parameters)

@@ -2,65 +2,113 @@
 
 from __future__ import annotations
 
+from labkit.engine.step import Step, has
+from labkit.journal.events import Event
 from labkit.journal.replay import Replay, ReplayError
-from labkit.runtime.executor import Walk
-from labkit.runtime.finite import NonFiniteError, Tripped, describe
+from labkit.runtime.copies import equal
+from labkit.runtime.edits import same
+from labkit.runtime.executor import OpenStep
+from labkit.runtime.finite import CheckFailed, NonFiniteError, describe
+from labkit.runtime.inspection import Inspection
+from labkit.runtime.interrupts import NEVER
 
 STANDS = "The lab stands before that step."
 
 
-def go_back(replay: Replay, walk: Walk) -> str | None:
-    """Undo a failed step. If that cannot be done, say why."""
-    if walk.undo():
+def go_back(replay: Replay, open: OpenStep) -> str | None:
+    """Undo a failed step, by replay if its own copy does not suffice. If that fails, say why."""
+    state, journal = replay.state, replay.journal
+    if replay.executor.undo(open) or (not open.updating and _only_weights_move(replay)):
         return None
-    trainer, timeline = replay.trainer, replay.timeline
     try:
-        with replay.excursion(stay=True):
-            replay.seek(trainer.iteration, timeline.applied, trust_present=False)
+        with replay.executor.interrupts.at_least(NEVER), replay.excursion(stay=True):
+            replay.seek(state.iteration, journal.applied, trust_present=False)
     except ReplayError as error:
-        timeline.record("a failed step that could not be undone", "model")
-        return f"The update had begun, and the lab cannot go back to before it: {error}"
+        journal.cut(state.iteration, state.epoch)
+        label = "a failed step that could not be undone" * open.updating
+        journal.record(Event(state.iteration, label, "model"))
+        replay.snapshot(needed=True)
+        if open.updating:
+            return f"The update had begun, and the lab cannot go back to before it: {error}"
+        return (
+            "The weights are as before that step, but not the random generators and what else it "
+            f"changed: {error}"
+        )
     return None
 
 
-def explain_now(replay: Replay, walk: Walk) -> NonFiniteError:
-    """Undo a step whose own check failed. Walked again inspected, it shows its layers too."""
-    shown = walk.post_mortem()
-    if trouble := go_back(replay, walk):
+def explain_now(replay: Replay, open: OpenStep) -> NonFiniteError:
+    """Undo a step whose own check failed. Run again inspected, it shows its layers too."""
+    executor, shown = replay.executor, _post_mortem(open)
+    if trouble := go_back(replay, open):
         return describe(shown, trouble)
-    if walk.inspection is None and "inputs" in vars(walk.step):
-        again = Walk(replay.trainer, inspected=True, checked=True, changes=walk.step._changes)
+    if open.inspection is None and has(open.step, "inputs"):
+        changes = open.step.details.changes
+        again = executor.begin(executor.plans.alone, inspected=True, checked=True, changes=changes)
         try:
-            again.run()
-        except Tripped:
+            executor.try_step(again)
+        except CheckFailed:
             shown = again.shown
-        finally:
-            again.undo()
-    return describe(shown, STANDS)
+    return describe(shown, STANDS, _before_the_rise(replay))
 
 
-def explain_earlier(replay: Replay, sound: int, fallback: NonFiniteError) -> NonFiniteError:
-    """Steps since `sound` went unchecked: replay them with checks, and stop before the bad one."""
-    trainer, timeline = replay.trainer, replay.timeline
-    present, applied = trainer.iteration, timeline.applied
+def explain_earlier(replay: Replay, finite_until: int, fallback: NonFiniteError) -> NonFiniteError:
+    """The later steps went unchecked: replay them with checks, and stop before the bad one."""
+    state, journal = replay.state, replay.journal
+    present, applied = state.iteration, journal.applied
     try:
         with replay.excursion(stay=True):
-            replay.seek(sound, timeline.edits_before(sound), trust_present=False)
+            replay.seek(finite_until, journal.events_before(finite_until), trust_present=False)
             try:
-                while trainer.iteration < present:
-                    replay.seek(trainer.iteration, timeline.edits_before_stages(trainer.iteration))
+                while state.iteration < present:
+                    replay.seek(state.iteration, journal.events_before_stages(state.iteration))
                     replay.step(checked=True)
-            except Tripped as tripped:
-                error = explain_now(replay, tripped.args[0])
-                replay.history._cut(keep_future=False)
-                timeline.cut()
+            except CheckFailed as failed:
+                error = explain_now(replay, failed.args[0])
+                journal.cut(state.iteration, state.epoch, keep_future=False)
                 return error
             replay.seek(present, applied)
     except ReplayError as error:
         message = str(fallback).replace(
             STANDS,
-            f"It may have begun in any step from {sound} on, and the lab cannot go back there: "
-            f"{error} With check_every=1 every step is checked.",
+            f"It may have begun in any step from {finite_until} on, and the lab cannot go back "
+            f"there: {error} With check_every=1 every step is checked.",
         )
         fallback.args = (message,)
     return fallback
+
+
+def _only_weights_move(replay: Replay) -> bool:
+    """Whether all that a forward pass can change, buffers aside, is as in the last snapshot."""
+    state = replay.state
+    for snapshot in replay.journal.starts(state.iteration, replay.journal.applied)[:1]:
+        then, now = snapshot.state, state.copy(["streams", "objects", "frozen parameters"])
+        objects = (equal(value, then["objects"].get(key)) for key, value in now["objects"].items())
+        frozen = (same(v, then["parameters"][n]) for n, v in now["frozen parameters"].items())
+        return same(now["streams"], then["streams"]) and all(objects) and all(frozen)
+    return False
+
+
+def _post_mortem(open: OpenStep) -> Step:
+    """The failed step as far as it came, also if nobody was inspecting it."""
+    if open.inspection is not None:
+        return open.shown
+    inspection, names = Inspection(open.step, open.plan.parts), open.plan.names
+    first = 0 if has(open.step, "inputs") else names.index("clip")
+    for name in names[first : open.position]:
+        inspection.publish(name)
+    return inspection.shown
+
+
+def _before_the_rise(replay: Replay) -> int | None:
+    """A step that a rewind reaches, from before the loss began to blow up."""
+    journal = replay.journal
+    if replay.state.iteration == 0:
+        return None
+    losses = journal.steps.view("loss", replay.state.iteration)
+    at = int((losses <= losses[0]).nonzero()[0].max(initial=0))
+    while at and losses[at - 1] < losses[at]:
+        at -= 1
+    if journal.starts(at, journal.events_before(at)):
+        return at
+    return None

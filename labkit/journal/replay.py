@@ -1,24 +1,29 @@
-"""Going to any recorded step: restore the nearest snapshot, and walk on from there."""
+"""Going to any recorded step: restore the nearest snapshot, run on, and check each loss."""
 
 from __future__ import annotations
 
 import math
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from labkit.journal.history import History
-from labkit.journal.journal import MOST_SNAPSHOTS, STRIDE, Snapshot, Timeline
-from labkit.runtime.executor import Walk
-from labkit.runtime.finite import Tripped
-from labkit.runtime.given_gradients import walk_given
-from labkit.runtime.model_state import digest
+from labkit.engine.step import Step
+from labkit.journal.events import Configured, Snapshot
+from labkit.journal.journal import MAX_SNAPSHOTS, STRIDE, Journal
+from labkit.journal.reach import UNTRACKED, describe_reach
+from labkit.runtime.executor import Executor, OpenStep
+from labkit.runtime.finite import CheckFailed
+from labkit.runtime.given_gradients import Given, run_given
+from labkit.runtime.interrupts import NEVER
+from labkit.runtime.state import FORWARD, State
 
-TOLERANCE = 1e-3  # for losses that were recorded on another processor, or on an accelerator
+# For losses that were recorded on an accelerator, or maybe on another processor.
+TOLERANCE = 1e-3
+MAX_GROWTH = 1e4  # on a CPU a gap that outgrows the largest so far by more is no rounding
+CHECK_SECONDS = 1.0  # for replaying the last steps of a loaded run
 
 
 class ReplayError(RuntimeError, ValueError):
@@ -35,149 +40,241 @@ class ReplayError(RuntimeError, ValueError):
     """
 
 
-def environment(device: torch.device) -> list[Any]:
-    """What has to be equal for two runs to agree bit for bit."""
-    processor = torch.backends.cpu.get_cpu_capability()
-    return [str(torch.__version__), processor, torch.get_num_threads(), device.type]
-
-
 class Replay:
-    """It fires no watcher or callback, and adds nothing to the history."""
+    """Takes snapshots, and moves the state along the journal. It fires no watcher or callback."""
 
-    def __init__(self, timeline: Timeline, history: History) -> None:
-        self.trainer, self.timeline, self.history = timeline.trainer, timeline, history
-        self.recorded_in: list[Any] | None = environment(self.trainer.engine.device)
+    def __init__(self, executor: Executor, journal: Journal) -> None:
+        self.executor, self.state, self.journal = executor, executor.state, journal
+        self.drift = 0.0  # the largest relative gap to the record on the way to the present
+        self.on_record = True  # the present is a place in the journal, with nothing changed since
+        self._compared = 0  # the losses compared since a snapshot was restored
+        self._drifted = False
+        self._environment = self._read_environment()
 
-    def note_environment(self) -> None:
-        if self.recorded_in != (now := environment(self.trainer.engine.device)):
-            self.recorded_in = None if self.history.length else now
+    @property
+    def reach(self) -> str:
+        return describe_reach(self.journal, self.journal.steps.length, self.state.cursor.replayable)
+
+    def snapshot(self, needed: bool = False) -> None:
+        state, journal = self.state, self.journal
+        journal.next_due = max(journal.next_due, state.iteration + STRIDE)
+        weights = sum(member.parameter.nbytes for member in state.parts.layout.members.values())
+        journal.last_size = max(journal.last_size, weights)
+        if state.cursor.replayable and journal.last_size <= journal.budget:
+            journal.add_snapshot(state.copy(), journal.applied, needed, self.drift)
+
+    def make_reachable(self) -> None:
+        """Take a snapshot, if replay could not get to the present without one."""
+        if not self.journal.starts(self.state.iteration, self.journal.applied):
+            self.snapshot()
+
+    def exact_from_here(self) -> None:
+        """The steps that follow repeat bit for bit, from a snapshot of the present."""
+        self.journal.exact_from, self.drift = self.state.iteration, 0.0
+        self.snapshot(needed=True)
+
+    def notice_environment(self) -> None:
+        """Another device or number of threads rounds otherwise."""
+        if self._environment != (now := self._read_environment()):
+            self._environment, self.journal.exact_from = now, self.journal.steps.length
+            if not self.journal.has_future(self.state.iteration):
+                self.exact_from_here()
 
     @contextmanager
-    def excursion(self, stay: bool = False) -> Iterator[None]:
-        """Come back to the present afterwards; with `stay`, only after a failure."""
-        present, applied = self.trainer.capture(), self.timeline.applied
+    def excursion(self, stay: bool = False) -> Iterator[State]:
+        """A trial of the whole state and its place. With `stay`, only a failure is undone."""
+        place = self.journal.applied, self.drift, self.on_record
+        present = self.state.copy()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they were given when the steps first ran
-                yield
+                yield present
         except BaseException:
             stay = False
             raise
         finally:
             if not stay:
-                self.trainer.restore(present)
-                self.timeline.applied = applied
+                with self.executor.interrupts.needing(NEVER):
+                    self.state.restore(present)
+                    self.journal.applied, self.drift, self.on_record = place
 
-    def rewind(self, iteration: int) -> None:
-        with self.excursion(stay=True):
-            walked = self.seek(iteration, self.timeline.edits_before(iteration))
-            unedited = self.timeline.edits_before(iteration + 1) == self.timeline.applied
-            if walked and unedited and iteration < self.history.length:
+    def rewind(self, iteration: int) -> str | None:
+        """Go to a step. Returns what speaks against a snapshot that took no replay, if anything."""
+        journal, doubt = self.journal, None
+        applied, drift = journal.applied, self.drift
+        with self.excursion(stay=True) as left:
+            replayed = self.seek(iteration, journal.events_before(iteration))
+            try:
                 self._check_next_loss()
+            except ReplayError as error:
+                if replayed:
+                    raise
+                doubt = str(error).partition(" The lab is as it was")[0]
+        if doubt is not None:
+            journal.add_snapshot(left, applied, True, drift)  # no replay leads back there
+        return doubt
+
+    def tell_of_drift(self, doubt: str | None = None) -> None:
+        if doubt is not None:
+            warnings.warn(
+                f"The lab stands at step {self.state.iteration}, but training on will not repeat "
+                f"the recorded run. {doubt}",
+                stacklevel=3,
+            )
+        drifted, self._drifted = self._drifted, False
+        if drifted:
+            self.state.parts.warned.warn_once(
+                "drift",
+                "The replayed steps agree with the record within rounding, but not bit for bit. "
+                "They were made on another processor or with other threads, or by an accelerator "
+                "whose kernels vary. The steps in lab.history.landmarks are exact.",
+            )
+
+    def check_loaded(self) -> None:
+        """Before a loaded run trains on, see whether its last steps repeat here."""
+        now, deadline = self.state.iteration, time.perf_counter() + CHECK_SECONDS
+        earlier = [s for s in self.journal.snapshots if s.iteration < now and self._fits(s)]
+        if not earlier or self.journal.barred(earlier[-1].applied, self.journal.applied):
+            return
+        try:
+            with self.excursion():
+                self._restore(earlier[-1])
+                for _ in range(min(STRIDE, now - self.state.iteration)):
+                    self.step()
+                    if time.perf_counter() > deadline:
+                        break
+        except ReplayError as error:
+            cause = str(error).partition(" The lab is as it was")[0]
+            warnings.warn(f"Training may not go on as the saved run would. {cause}", stacklevel=2)
+        self._drifted = False
 
     def seek(self, iteration: int, applied: int, trust_present: bool = True) -> bool:
-        """Go to the state after that many steps and edits. True if steps were walked for it."""
-        trainer, timeline = self.trainer, self.timeline
-        snapshot = next(filter(self._fits, timeline.starts(iteration, applied)), None)
-        ahead = trust_present and trainer.iteration <= iteration and trainer.cursor.replayable
-        if snapshot and self.recorded_in is None:  # rounding differs, and must not pile up
-            ahead = ahead and snapshot.iteration != trainer.iteration
-        if not (ahead and timeline.open_between(timeline.applied, applied)) or (
-            snapshot
-            and (snapshot.iteration, snapshot.applied) > (trainer.iteration, timeline.applied)
-        ):
+        """Go to the state after that many steps and events. True if steps were run for it."""
+        state, journal = self.state, self.journal
+        snapshot = next(filter(self._fits, journal.starts(iteration, applied)), None)
+        here = state.iteration, journal.applied
+        on_the_way = trust_present and self.on_record and state.cursor.replayable
+        on_the_way &= here[0] <= iteration and here[1] <= applied
+        if snapshot is not None:  # at the same place too, if rounding has been piling up
+            there = snapshot.iteration, snapshot.applied
+            on_the_way &= there < here or (there == here and not self.drift)
+        if not on_the_way or journal.barred(here[1], applied):
             if snapshot is None:
-                reach = self.history.reach
-                if timeline.starts(iteration, applied):
+                reach = self.reach
+                if journal.starts(iteration, applied):
                     reach = (
                         "A frozen parameter that was too large to keep has been changed since. "
                         "Raise snapshot_bytes."
                     )
                 raise ReplayError(f"Step {iteration} cannot be reached. {reach}")
-            trainer.restore(snapshot.state)
-            timeline.applied = snapshot.applied
-        start, gap = trainer.iteration, max(STRIDE, 2 * self.history.length // MOST_SNAPSHOTS)
-        while trainer.iteration < iteration:
+            self._restore(snapshot)
+        start, gap = state.iteration, 2 * max(STRIDE, 2 * journal.steps.length // MAX_SNAPSHOTS)
+        while state.iteration < iteration:
             self.step()
-            if (trainer.iteration - start) % (2 * gap) == 0:  # a loaded run has few snapshots
-                timeline.snapshot()
+            if (state.iteration - start) % gap == 0:  # a loaded run has few snapshots
+                self.snapshot()
         self._apply_settings(applied)
-        return trainer.iteration > start
+        return state.iteration > start
 
-    def visit(self, iteration: int) -> Any:
-        """The inspected step of this number. The trainer then stands after it."""
-        self.seek(iteration, self.timeline.edits_before_stages(iteration))
+    def visit(self, iteration: int) -> Step:
+        """The inspected step of this number. The state then stands after it."""
+        self.seek(iteration, self.journal.events_before_stages(iteration))
         return self.step(inspected=True).shown
 
-    def step(self, inspected: bool = False, checked: bool = False) -> Walk:
-        """Walk the next recorded step. A failed finite check leaves its walk on the exception."""
-        trainer, iteration = self.trainer, self.trainer.iteration
-        trainer.interrupts.deliver()
-        self._apply_settings(self.timeline.edits_before(iteration + 1))
-        walk, kind, payload = None, *self._edit_inside()
+    def step(self, inspected: bool = False, checked: bool = False) -> OpenStep:
+        """Run the next recorded step. A failed finite check carries the open step."""
+        executor, journal, iteration = self.executor, self.journal, self.state.iteration
+        executor.interrupts.deliver()
+        self._apply_settings(stop := journal.events_before(iteration + 1))
+        event = journal.events[journal.applied - journal.first] if journal.applied < stop else None
+        if event is not None and event.payload is None:
+            raise ReplayError(f"Step {iteration} cannot be replayed. {self.reach}")
+        payload = event and event.payload
+        open = executor.begin(
+            executor.plans.alone,
+            FORWARD if checked else (),
+            inspected=inspected,
+            checked=checked,
+            changes=payload if type(payload) is tuple else (),
+        )
+        with self._failing_at(iteration):
+            try:
+                run_given(executor, open, payload) if type(payload) is Given else executor.run(open)
+            except CheckFailed:
+                raise CheckFailed(open) from None
+            ended = executor.commit(open)
+        journal.applied = stop
+        self._compare(iteration, executor.flush()[0][1]["loss"])
+        if ended:
+            executor.close_epoch()
+        return open
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        self.state.restore(snapshot.state)
+        self.journal.applied, self.drift, self.on_record = snapshot.applied, snapshot.drift, True
+        self._compared = 0
+
+    def _apply_settings(self, stop: int) -> None:
+        journal, state = self.journal, self.state
+        while journal.first <= journal.applied < stop:
+            payload = journal.events[journal.applied - journal.first].payload
+            if not isinstance(payload, Configured):
+                return
+            if payload.settings is not state.settings:
+                state.configure(payload.settings)
+            if payload.objects:
+                state.objects.look()
+                state.objects.put(payload.objects)
+            journal.applied += 1
+
+    def _check_next_loss(self) -> None:
+        """A state is vouched for only by the loss that follows it."""
+        executor, iteration = self.executor, self.state.iteration
+        unedited = self.journal.events_before(iteration + 1) == self.journal.applied
+        if unedited and iteration < self.journal.steps.length:
+            plan = executor.plans.alone
+            with self._failing_at(iteration):
+                open = executor.begin(plan, FORWARD)
+                executor.try_step(open, through=plan.names[plan.names.index("backward") - 1])
+            self._compare(iteration, float(open.step.loss.detach()))
+
+    @contextmanager
+    def _failing_at(self, iteration: int) -> Iterator[None]:
         try:
-            changes = payload if kind == "step" else ()
-            walk = Walk(trainer, inspected=inspected, checked=checked, changes=changes)
-            walk_given(walk, *payload) if kind == "gradients" else walk.run()
-        except Tripped as tripped:
-            tripped.args = (walk,)
+            yield
+        except CheckFailed:
             raise
         except Exception as error:
             raise ReplayError(
                 f"Replay failed at step {iteration}, which once ran: the code or the data has "
                 f"changed. The lab is as it was. The error: {error}"
             ) from error
-        self.timeline.applied += kind is not None
-        ended = trainer.finish(walk.step)
-        self._compare(iteration, trainer.settle()[0][1]["loss"])
-        if ended:
-            trainer.close_epoch()
-        return walk
-
-    def _edit_inside(self) -> tuple[str | None, Any]:
-        timeline = self.timeline
-        if timeline.applied == timeline.edits_before(self.trainer.iteration + 1):
-            return None, None
-        edit = timeline.edits[timeline.applied - timeline.first]
-        if edit._payload is None:
-            raise ReplayError(f"Step {edit.iteration} cannot be replayed. {self.history.reach}")
-        return edit._kind, edit._payload
-
-    def _apply_settings(self, stop: int) -> None:
-        timeline = self.timeline
-        while timeline.first <= timeline.applied < stop:
-            edit = timeline.edits[timeline.applied - timeline.first]
-            if edit._kind != "settings" or edit._payload is None:
-                return
-            self.trainer.configure(edit._payload[0])
-            self.trainer.load_kept(edit._payload[1])
-            timeline.applied += 1
-
-    def _check_next_loss(self) -> None:
-        """The last update is vouched for only by the loss that follows it."""
-        walk = Walk(self.trainer)
-        try:
-            walk.run(self.trainer.names.index("backward"))
-        finally:
-            walk.undo()
-        self._compare(self.trainer.iteration, float(walk.step.loss.detach()))
 
     def _compare(self, iteration: int, loss: float) -> None:
-        recorded = float(self.history._steps.arrays["loss"][iteration])
+        journal = self.journal
+        recorded, self._compared = float(journal.steps.arrays["loss"][iteration]), self._compared + 1
         if loss == recorded or not (math.isfinite(loss) or math.isfinite(recorded)):
+            journal.mismatch_at = None if journal.mismatch_at == iteration else journal.mismatch_at
             return
-        exact = self.trainer.on_cpu and self.recorded_in == environment(self.trainer.engine.device)
-        if exact or not math.isclose(loss, recorded, rel_tol=TOLERANCE, abs_tol=1e-6):
-            unstable = "" if exact else "Or the run magnifies rounding. "
+        gap = abs(loss - recorded) / max(abs(loss), abs(recorded), 1e-3)
+        limit = max(TOLERANCE, MAX_GROWTH * self.drift)
+        if not self.state.on_cpu:
+            limit = math.inf if self._compared > 1 else limit
+        elif iteration >= journal.exact_from and not self.drift:
+            limit = 0
+        if not gap <= limit:
+            journal.mismatch_at = iteration
             raise ReplayError(
                 f"Replay gave the loss {loss:.9g} at step {iteration}, but {recorded:.9g} was "
-                "recorded. The code or the data has changed since, or something draws random "
-                f"numbers from a generator of its own. {unstable}The lab is as it was. The steps "
-                "in lab.history.landmarks need no replay."
+                f"recorded. {UNTRACKED} The lab is as it was. The steps in lab.history.landmarks "
+                "need no replay."
             )
+        self.drift, self._drifted = max(self.drift, gap), True
 
     def _fits(self, snapshot: Snapshot) -> bool:
-        """Whether the frozen parameters that it knows by checksum still have those values."""
-        parameters = self.trainer.parts.parameters
-        kept = snapshot.state["parameters"].items()
-        return all(isinstance(v, Tensor) or digest(parameters[name]) == v for name, v in kept)
+        """Whether the frozen parameters that it knows by checksum can have those values."""
+        state = self.state
+        return not state.frozen.lost(state.tensors.parameters, snapshot.state["parameters"])
+
+    def _read_environment(self) -> tuple[object, ...]:
+        return torch.get_num_threads(), self.state.parts.device.type

@@ -1,340 +1,507 @@
-"""Driving a trainer: noticing the user's changes, recording steps, and running the loop."""
+"""`Run`: an executor and its journal. It records each step and edit, and recovers from failures."""
 
 from __future__ import annotations
 
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple, Protocol
 
+from torch import Tensor
+
+from labkit.engine.step import Step, has
+from labkit.journal.events import Configured, Event, Kind, Payload, Snapshot
 from labkit.journal.history import History
-from labkit.journal.journal import Timeline
+from labkit.journal.journal import Journal
+from labkit.journal.reach import UNTRACKED
 from labkit.journal.recovery import STANDS, explain_earlier, explain_now, go_back
 from labkit.journal.replay import Replay
 from labkit.runtime.evaluation import evaluate
-from labkit.runtime.executor import Walk
-from labkit.runtime.finite import NonFiniteError, Tripped, all_finite
-from labkit.runtime.hooks import Handle, call_watchers, look
+from labkit.runtime.executor import Executor, OpenStep
+from labkit.runtime.finite import CheckFailed, NonFiniteError, all_finite
+from labkit.runtime.given_gradients import Given, run_given
 from labkit.runtime.inspection import Inspection
-from labkit.runtime.model_state import copy_of
+from labkit.runtime.model_tensors import copy_of
+from labkit.runtime.objects import CALLBACKS, DATA, MODEL, TRACKED, Entries
+from labkit.runtime.plans import make_plans
 from labkit.runtime.settings import Settings
-from labkit.runtime.state import Trainer
+from labkit.runtime.state import FORWARD, LIGHT, STEP, State, TrainState
 
-MOST_PENDING = 1000
+MAX_PENDING = 1000
+MAX_OBJECTS = 300  # with more, copying them in every step costs more than the rare replay
+MIN_FROZEN_BYTES = 2**16
 
 
-class Runner:
-    """Its methods other than `session` expect to be called inside one."""
+class Listener(Protocol):
+    """Told of each step that becomes part of the run, and of no peek or replay."""
 
-    def __init__(self, trainer: Trainer, budget: int) -> None:
-        self.trainer = trainer
-        self.timeline = Timeline(trainer, budget)
-        self.history = History(self.timeline, self._settle)
-        self.replay = Replay(self.timeline, self.history)
-        self.watchers: list[Handle] = []
-        self.callbacks: list[Handle] = []
-        self.due: list[Handle] = []  # callbacks that have yet to run
-        self.walk: Walk | None = None  # of the open step
-        self.finished: Walk | None = None  # an open step that had to be finished for the user
+    def before_step(self, inspected: bool) -> bool:
+        """Whether the step has to be inspected."""
+
+    def after_stage(self, name: str, inspection: Inspection) -> None: ...
+    def after_step(self, ended_epoch: bool) -> None: ...
+    def moved(self) -> None: ...
+
+
+class Mark(NamedTuple):
+    copy: State
+    iteration: int
+    applied: int
+    last: list[Event]
+    snapshots: list[Snapshot]
+
+
+class Run:
+    """Its methods expect to be called inside `call()`."""
+
+    listener: Listener
+
+    def __init__(self, state: TrainState, budget: int, built_with: Settings) -> None:
+        self.state, self.built_with = state, built_with
+        with state.active():
+            self.executor = executor = Executor(state, make_plans)
+        self.journal = Journal(budget)
+        self.history = History(self.journal, self.state, self.flush)
+        self.replay = Replay(executor, self.journal)
+        self.open: OpenStep | None = None  # the paused step
+        self.finished: OpenStep | None = None  # a paused step that had to be finished for the user
         self.proposed: Settings | None = None  # while `set` is under way
-        self.busy = self.stopping = self.owes_validation = False
-        self.sound = 0  # the steps up to which everything is known to be finite
-        self.overhead = 0.0  # seconds to enter a session
-        self._bad_loss = self._meddled = False
-        with trainer.active():
-            self.timeline.start_over()
+        self.busy = self.in_callback = self.owes_validation = self.just_loaded = False
+        self.finite_until = 0  # the steps up to which everything is known to be finite
+        self.overhead = 0.0  # seconds to enter a call
+        self._bad_loss = False
+        self._by_hand: Entries = {}  # state that was changed since the last event or step
+        self._found: Entries = {}  # what a callback changed, until the next call follows it
+        self._expected: tuple[object, float] | None = None  # the place of a peek, and its loss
+        self.resize(budget)
+        with state.active():
+            self.start_over()
 
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def call(self) -> Iterator[None]:
         """The span of one call. Outside it the model and the random generators are the user's."""
+        self.refuse_if_busy()
+        state, began = self.state, time.perf_counter()
+        with self.executor.interrupts:
+            try:
+                self.busy = True
+                with state.active():
+                    self._follow_changes()
+                    self.replay.notice_environment()
+                    self.overhead = time.perf_counter() - began
+                    try:
+                        yield
+                    finally:
+                        self.flush()
+                        state.stamp()
+                        state.objects.look()
+            finally:
+                self.busy = False
+
+    def refuse_if_busy(self) -> None:
         if self.busy:
             raise RuntimeError(
                 "The lab is in the middle of a step. A watcher or a stage may evaluate, predict "
                 "and pause; for anything else use a callback, lab.every(fn, steps=1)."
             )
-        trainer, began = self.trainer, time.perf_counter()
-        try:
-            self.busy = True
-            with trainer.interrupts, trainer.active():
-                self._notice()
-                self.overhead = time.perf_counter() - began
-                trainer.engine.reentrant = None
-                try:
-                    yield
-                finally:
-                    self._settle()
-                    trainer.stamp()
-        finally:
-            self.busy = False
+
+    def reading(self) -> AbstractContextManager[None]:
+        """A call, unless a watcher or a stage is reading from inside one."""
+        return nullcontext() if self.busy else self.call()
 
     @contextmanager
     def suspended(self) -> Iterator[list[str]]:
-        """Stand at a whole step for a while. An open step is undone, and later walked again.
+        """Stand at a whole step for a while. A paused step is undone, and later run again.
 
-        It yields the stages that were done. Clearing that list drops the open step.
+        It yields the stages that were done. Clearing that list drops the paused step.
         """
-        walk = self.walk
-        if walk is None:
+        open = self.open
+        if open is None:
             yield []
             return
-        done = self.trainer.names[: walk.position]
-        with self.guarded(walk):
-            walk.take_edits()
-        self.walk = None
-        walk.undo()
+        done = open.plan.names[: open.position]
+        self._take_edits(open)
+        self.open = None
+        self.executor.undo(open)
         try:
             yield done
         finally:
             if done:
-                self._reopen(walk, done)
+                self._reopen(open, done)
+
+    # Edits.
+
+    def record(self, label: str, kind: Kind, payload: Payload = None) -> None:
+        """Note an edit at the present step. What lay ahead becomes an abandoned future."""
+        self._expected = None
+        if self.history.length == 0 and kind in ("settings", "model"):
+            self.start_over()
+            return
+        self.branch()
+        self.journal.record(Event(self.state.iteration, label, kind, payload))
+        if kind == "model":
+            self.journal.last_size = 0
+            self.replay.snapshot(needed=True)
+
+    def start_over(self) -> None:
+        """Before the first step, a change is part of the set-up."""
+        self.journal.replace([], [], 0, 0)
+        self.state.frozen.forget()
+        self._by_hand, self.replay.on_record = {}, True
+        self.replay.exact_from_here()
+
+    def branch(self) -> None:
+        """Make the present the end of the record."""
+        state, journal = self.state, self.journal
+        if journal.has_future(state.iteration):
+            journal.cut(state.iteration, state.epoch)
+        if by_hand := self._by_hand:
+            self._by_hand, self.replay.on_record = {}, True
+            journal.record(Event(state.iteration, "", "settings", Configured(state.settings, by_hand)))
+
+    def resize(self, budget: int) -> None:
+        self.journal.budget, self.journal.last_size = budget, 0
+        self.state.frozen.max_bytes = max(budget / 4, MIN_FROZEN_BYTES) if budget else 2**26
+        self.journal.trim()
 
     def change_settings(self, settings: Settings, label: str) -> None:
-        trainer = self.trainer
-        dry_run = settings.differs_in_objective(trainer.settings)
+        state, executor = self.state, self.executor
+        dry_run = settings.differs_in_objective(state.settings)
         with self.replay.excursion(stay=True) if dry_run else nullcontext():
-            trainer.configure(settings)
+            state.configure(settings)
+            plan, warned = executor.plans.alone, set(state.parts.warned)
             if dry_run:  # some mistakes show only beside the model's outputs
-                self._try_objective()
-        self.record(label, "settings", (settings, trainer.kept()))
+                try:
+                    executor.try_step(executor.begin(plan, FORWARD), through="metrics")
+                finally:
+                    state.parts.warned.intersection_update(warned)
+                    state.parts.preflight_done = False
+        elsewhere = (MODEL, DATA, TRACKED, CALLBACKS)
+        objects = {k: v for k, v in state.objects.state().items() if not k[0].startswith(elsewhere)}
+        self.record(label, "settings", Configured(settings, objects))
 
-    def record(self, label: str, kind: str, payload: Any = None) -> None:
-        """Note an edit at the present step. What lay ahead becomes an abandoned future."""
-        self._branch()
-        self.timeline.thaw()
-        if self.history.length == 0 and kind in ("settings", "model"):
-            self.timeline.start_over()
-        else:
-            self.timeline.record(label, kind, payload)
+    def add_objects(self, added: dict[str, object]) -> None:
+        """Replace the tracked objects and the callbacks whose state goes with the lab."""
+        state = self.state
+        new = tuple(a for a, root in added.items() if state.added.get(a) is not root)
+        state.added = added
+        state.find_roots()
+        self._note_by_hand(state.objects.state(new))
 
-    def open(self, inspected: bool) -> Walk:
-        trainer = self.trainer
-        if not trainer.engine.layout.members:
-            raise nothing_to_train()
-        every, iteration = trainer.check_every, trainer.iteration
-        inspected = inspected or bool(self.watchers) and self.is_watched()
-        checked = bool(every) and (iteration + 1) % every == 0
-        hasty = bool(self.timeline.snapshots)
-        return Walk(trainer, inspected=inspected, checked=checked, hasty=hasty)
+    def mark(self) -> Mark:
+        """Before a callback, note what `go_back_to` needs. Large weights are not copied."""
+        state, journal = self.state, self.journal
+        names = ("settings", "frozen", "evaluating", "buffers")
+        names += ("parameters", "updater", "averages") if state.is_small else ()
+        copy = state.copy(names, quick=True) | {"objects": state.objects.state()}
+        return Mark(copy, state.iteration, journal.applied, journal.behind[-1:], [*journal.snapshots])
 
-    def is_watched(self) -> bool:
-        return any(self.trainer.iteration % watcher._every == 0 for watcher in self.watchers)
+    def go_back_to(self, mark: Mark) -> bool:
+        """Undo a callback and its edits, unless it has rewound or loaded."""
+        state, journal = self.state, self.journal
+        with self.call():
+            if state.iteration != mark.iteration or journal.applied < mark.applied:
+                return False
+            state.restore(mark.copy)
+            journal.events = journal.events[: max(0, mark.applied - journal.first)]
+            if mark.last and mark.last[0].iteration == mark.iteration and journal.events:
+                journal.events[-1:] = mark.last  # it may have been joined with one of the callback's
+            journal.snapshots, journal.applied = mark.snapshots, mark.applied
+            journal.cut(state.iteration, state.epoch)
+            self._by_hand, self.replay.on_record = {}, True
+            if "parameters" not in mark.copy:
+                self.record("", "model")
+        return True
 
-    def advance(self, stop: int | None = None) -> Walk:
-        """Walk the open step, or a new one, up to this position, and pause or finish it."""
-        walk = self.walk or self.open(inspected=True)
-        with self.guarded(walk):
-            again = walk.take_edits()
-        if again:
-            with self.suspended():
-                pass
-            walk = self.walk or walk
-        self.walk = walk
-        with self.guarded(walk):
-            walk.run(stop, self.tell_watchers)
-        if walk.done:
-            self.commit(walk)
-        elif walk.inspection is not None:
-            walk.inspection.pause()
-        return walk
-
-    def train(self, done: Callable[[], bool], until: Any, deadline: float) -> None:
-        """The loop. It returns when `done`, told to stop, out of time, or a callback is due."""
-        trainer = self.trainer
-        self.replay.note_environment()
-        self.validate()
-        while not (self.due or self.stopping or done()):
-            trainer.interrupts.deliver()
-            walk = self.open(inspected=until is not None)
-            try:
-                walk.run(None, self.tell_watchers)
-            except BaseException as error:
-                self.recover(walk, error)
-                raise
-            self.commit(walk)
-            if until is not None:
-                self.stopping |= bool(look(trainer, until, walk.shown))
-            self.validate()
-            if time.perf_counter() >= deadline:
-                return
-
-    def commit(self, walk: Walk) -> None:
-        trainer, timeline, step = self.trainer, self.timeline, walk.step
-        self.walk = None
-        if trainer.iteration < self.history._steps.length or timeline.applied < timeline.total:
-            self._branch()
-        if step._changes:
-            fields = ", ".join(dict.fromkeys(change.field for change in step._changes))
-            self.record(f"step.{fields} edited", "step", step._changes)
-        if step._together:
-            self._note_workers()
-        ended = trainer.finish(step)
-        snapshot_due = trainer.iteration >= timeline.next_due
-        # Figures are cheaper to count many at a time, and on an accelerator each count is a wait.
-        timely = snapshot_due if trainer.on_cpu else step._checked
-        if ended or timely or len(trainer.pending) > MOST_PENDING:
-            self._settle()
-        if self.callbacks:
-            counts = {"steps": trainer.iteration, "epochs": trainer.epoch + 1 if ended else None}
-            self.due += [c for c in self.callbacks if (n := counts[c._when]) and n % c._every == 0]
-        if ended:
-            self._close_epoch(step.lr)
-        if self._meddled:
-            self._meddled = False
-            self._settle()
-            self.record("model changed by a watcher", "model")
-        if step._checked and self.sound == step.iteration:
-            self.sound += 1
-        elif step._checked:
-            self.check_unchecked(parameters=False)
-        if trainer.iteration >= timeline.next_due and not trainer.pending:
-            timeline.snapshot()
-
-    def check_unchecked(self, parameters: bool = True) -> None:
-        """Look for a non-finite value in the steps since the last check."""
-        trainer = self.trainer
-        if trainer.check_every and self.sound < trainer.iteration:
-            self._settle()
-            members = trainer.engine.layout.members.values() if parameters else ()
-            if self._bad_loss or (parameters and not all_finite(m.parameter for m in members)):
-                error = NonFiniteError(f"A loss or a parameter is not finite. {STANDS}")
-                error.iteration = trainer.iteration - 1
-                raise self._look_back(error)
-        self.sound = trainer.iteration
-
-    def validate(self) -> None:
-        """It is owed from the end of an epoch, until it has run without an interrupt."""
-        if self.owes_validation:
-            data = self.trainer.data
-            if data is not None and data.validation is not None:
-                row = evaluate(self.trainer, data.validation, averaged=True, together=True)
-                self.history._epochs.complete({f"val_{name}": v for name, v in row.items()})
-            self.owes_validation = False
-
-    def recover(self, walk: Walk, error: BaseException) -> None:
-        """Stand at a whole step again. A failed finite check is raised as a NonFiniteError."""
-        self.walk, self._meddled = None, False
-        self._settle()
-        if not isinstance(error, Tripped):
-            if trouble := go_back(self.replay, walk):
-                error.add_note(trouble)
-            return
-        explained = explain_now(self.replay, walk)
-        earlier = self.trainer.check_every > 1 and self.sound < self.trainer.iteration
-        raise (self._look_back(explained) if earlier else explained) from None
+    def weights(self, iteration: int | None = None) -> State:
+        """A copy of the parameters, buffers and averages: now, or after that many steps."""
+        with nullcontext() if iteration is None else self.replay.excursion():
+            if iteration is not None:
+                self.replay.seek(iteration, self.journal.events_before(iteration))
+            return self.state.copy(("parameters", "buffers", "averages"))
 
     def moved(self) -> None:
         """After a rewind or a load, nothing is owed for the step that the lab came from."""
-        self.due.clear()
-        self._bad_loss, self.sound, self.finished = False, self.trainer.iteration, None
+        iteration, epochs = self.state.iteration, self.journal.epochs
+        self._bad_loss, self.finite_until, self.finished = False, iteration, None
+        self._by_hand, self._expected, self.just_loaded = {}, None, False
         # An interrupt may have come between the last recorded epoch and its validation.
         ends = self.history.epoch_values("iteration", future=True)
-        at_end = ends[-1:].tolist() == [self.trainer.iteration]
-        losses = self.history._epochs.arrays.get("val_loss")
-        self.owes_validation = at_end and (losses is None or math.isnan(losses[len(ends) - 1]))
+        losses = epochs.arrays.get("val_loss")
+        unmeasured = losses is None or math.isnan(losses[len(ends) - 1])
+        self.owes_validation = ends[-1:].tolist() == [iteration] and unmeasured
+        self.listener.moved()
 
-    def tell_watchers(self, stage: str, inspection: Inspection) -> None:
-        self._meddled |= call_watchers(self.trainer, self.watchers, stage, inspection)
+    # Steps.
 
-    @contextmanager
-    def guarded(self, walk: Walk) -> Iterator[None]:
+    def step(self, inspected: bool = False) -> OpenStep:
+        """Take a whole step. This is the way of `fit`."""
+        open = self.begin(inspected)
         try:
-            yield
+            self.executor.run(open, None, self.listener.after_stage)
         except BaseException as error:
-            self.recover(walk, error)
+            self._recover(open, error)
             raise
+        self._commit(open)
+        return open
 
-    def _try_objective(self) -> None:
-        warned, walk = set(self.trainer.engine.warned), Walk(self.trainer)
+    def advance(self, stop: int | None = None) -> OpenStep:
+        """Run the paused step, or a new one, up to this position, and pause or finish it."""
+        if self.open is not None and self._take_edits(self.open):
+            with self.suspended():
+                pass
+        open = self.open or self.begin(inspected=True)
+        with self._guarded(open):
+            self.executor.run(open, stop, self.listener.after_stage)
+        self._pause_or_commit(open)
+        return open
+
+    def step_from(self, given: Given) -> tuple[Step, dict[str, Tensor]]:
+        """Take a step from a gradient of the user's. Returns it, and the parameters it updated."""
+        open = self.begin(inspected=True)
+        with self._guarded(open):
+            updated = run_given(self.executor, open, given, self.listener.after_stage)
+        self.record("gradients given", "gradients", given)
+        self._commit(open)
+        return open.shown, updated
+
+    def peek(self) -> Step:
+        executor = self.executor
+        shown = executor.try_step(executor.begin(executor.plans.alone, inspected=True)).shown
+        self.expect(shown)
+        return shown
+
+    def expect(self, step: Step) -> None:
+        """The next step has been tried and undone. If all was put back, it comes out the same."""
+        if self.state.on_cpu:
+            self._expected = self._place(), float(step.loss.detach())
+
+    def begin(self, inspected: bool) -> OpenStep:
+        state, executor = self.state, self.executor
+        if not state.parts.layout.members:
+            raise nothing_to_train()
+        inspected = self.listener.before_step(inspected)
+        if self.just_loaded:
+            self.just_loaded = False
+            self.replay.check_loaded()
+        every, plan = state.check_every, executor.plans.training
+        checked = bool(every) and (state.iteration + 1) % every == 0
+        return executor.begin(plan, self._to_copy(), inspected=inspected, checked=checked)
+
+    def validate(self) -> None:
+        """Run the validation that is due at the end of an epoch."""
+        if self.owes_validation:
+            executor, data = self.executor, self.state.data
+            if data is not None and data.validation is not None:
+                row = evaluate(executor, executor.plans.training, data.validation, averaged=True)
+                self.journal.epochs.complete({f"val_{name}": v for name, v in row.items()})
+            self.owes_validation = False
+
+    def check_finite(self, parameters: bool = True) -> None:
+        """Look for a non-finite value in the steps since the last check."""
+        state = self.state
+        if state.check_every and self.finite_until < state.iteration:
+            self.flush()
+            members = state.parts.layout.members.values() if parameters else ()
+            if self._bad_loss or (parameters and not all_finite(m.parameter for m in members)):
+                error = NonFiniteError(f"A loss or a parameter is not finite. {STANDS}")
+                error.iteration = state.iteration - 1
+                raise self._look_back(error)
+        self.finite_until = state.iteration
+
+    def flush(self) -> None:
+        """Bring the metrics of the latest steps into the journal."""
+        for report, row in self.executor.flush() if self.state.pending else ():
+            row["lr"] = math.nan if report.lr is None else report.lr
+            self.journal.steps.append(row)
+            self._bad_loss |= report.loss is not None and not math.isfinite(row["loss"])
+
+    def _to_copy(self) -> Collection[str]:
+        """What to copy before a step. Where replay can undo it, that is next to nothing."""
+        state, executor, journal = self.state, self.executor, self.journal
+        plan = executor.plans.training
+        repeats = journal.snapshots and plan.replayable and journal.mismatch_at is None
+        exact = state.iteration >= journal.exact_from and not (self.replay.drift or self._by_hand)
+        if repeats and exact and state.on_cpu and state.is_small:
+            if not (plan.custom or executor.custom_update) or state.objects.size > MAX_OBJECTS:
+                return ("buffers",) if state.tensors.slots else ()
+        at_risk = executor.custom_update or not (state.cursor.replayable and plan.replayable)
+        return STEP if at_risk and state.is_small else LIGHT
+
+    def _commit(self, open: OpenStep) -> None:
+        state, journal, step = self.state, self.journal, open.step
+        self.open = None
+        surprising = self._expected is not None and self._differs_from_peek(open)
+        if self._by_hand or journal.has_future(state.iteration):
+            self.branch()
         try:
-            walk.run(self.trainer.names.index("metrics") + 1)
+            ended = self.executor.commit(open)
+        except BaseException as error:
+            self._recover(open, error)
+            raise
+        if changes := tuple(step.details.changes):
+            fields = ", ".join(dict.fromkeys(change.field for change in changes))
+            journal.record(Event(step.iteration, f"step.{fields} edited", "step", changes))
+        if not open.plan.replayable:  # so replay is barred after each snapshot
+            covered = journal.snapshots and journal.snapshots[-1].applied == journal.applied
+            if covered or not journal.events or journal.events[-1].kind != "workers":
+                journal.record(Event(step.iteration, "", "workers"))
+        # Metrics are cheaper to count many at a time, and on an accelerator each count is a wait.
+        timely = state.iteration >= journal.next_due if state.on_cpu else open.checked
+        if ended or timely or len(state.pending) > MAX_PENDING:
+            self.flush()
+        try:
+            if ended:
+                self._close_epoch(step.lr)
         finally:
-            walk.undo()
-            self.trainer.engine.warned, self.trainer.unchecked = warned, True
-
-    def _reopen(self, walk: Walk, done: list[str]) -> None:
-        names, walk = self.trainer.names, walk.again()
-        stop = 1 + max(names.index(name) for name in done if name in names)
-        with self.guarded(walk), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            walk.run(stop)
-        self.walk = walk
-        if walk.done:
-            self.commit(walk)
-        elif walk.inspection is not None:
-            walk.inspection.pause()
-
-    def _notice(self) -> None:
-        """Follow what the user did to the model since the last call."""
-        trainer = self.trainer
-        restructured, changed = trainer.differences()
-        if not (restructured or changed):
-            return
-        seen = trainer.seen
-        if self.walk is not None and self.walk.position > trainer.names.index("apply"):
-            self.finished = self.advance()  # its update is in what the user changed
-        tensors = seen.tensors()
-        values = {name: copy_of(tensors[name]) for name in changed} if self.walk else {}
-        with self.suspended():
-            seen.put(values)
-            if restructured:
-                shapes = {entry[0]: entry[2] for entry in trainer.parts.structure[1]}
-                self._follow_structure()
-                if shapes != {n: p.shape for n, p in seen.parameters.items()}:
-                    timeline = self.timeline  # the old snapshots no longer fit the model
-                    timeline.replace([], timeline.edits, timeline.first, timeline.applied)
-            if not trainer.engine.averages.count:  # they start at the parameters as they are now
-                trainer.engine.averages.start()
-            trainer.unproven = True
-            names = ", ".join(changed[:3]) + ", ..." * (len(changed) > 3)
-            self.record("model changed" if restructured else f"{names} changed by hand", "model")
-
-    def _follow_structure(self) -> None:
-        """The old settings may not fit the changed model, and `set` must be able to mend that."""
-        try:
-            self.trainer.configure(self.trainer.settings)
-        except ValueError:
-            if self.proposed is None:
-                raise
-            self.trainer.configure(self.proposed)
-
-    def _branch(self) -> None:
-        if (
-            self.trainer.iteration < self.history.length
-            or self.timeline.applied < self.timeline.total
-        ):
-            self.history._cut()
-            self.timeline.cut()
-
-    def _note_workers(self) -> None:
-        """One process cannot repeat what several did, so replay is barred after each snapshot."""
-        timeline = self.timeline
-        last = timeline.edits[-1] if timeline.edits else None
-        covered = timeline.snapshots and timeline.snapshots[-1].applied == timeline.applied
-        if last is None or last._kind != "workers" or covered:
-            timeline.record("", "workers")
-
-    def _settle(self) -> None:
-        for figures, row in self.trainer.settle() if self.trainer.pending else ():
-            row["lr"] = math.nan if figures.lr is None else figures.lr
-            self.history._steps.append(row)
-            self._bad_loss |= figures.loss is not None and not math.isfinite(row["loss"])
+            self.listener.after_step(ended)
+        if open.checked and self.finite_until == step.iteration:
+            self.finite_until += 1
+        elif open.checked:
+            self.check_finite(parameters=False)
+        if step.iteration < journal.exact_from or self.replay.drift:
+            self.flush()
+            self.replay.exact_from_here()
+        if state.iteration >= journal.next_due and not state.pending:
+            self.replay.snapshot()
+        if surprising:
+            journal.mismatch_at = step.iteration
+            state.parts.warned.warn_once(
+                "untracked",
+                f"Step {step.iteration} came out otherwise than when it was tried and undone, as "
+                f"by a peek, a panel or a fork. {UNTRACKED}",
+            )
 
     def _close_epoch(self, lr: float | None) -> None:
-        tally, epochs = self.trainer.close_epoch(), self.history._epochs
-        row = {}
+        tally, epochs, row = self.executor.close_epoch(), self.journal.epochs, {}
         try:
             row = tally.result()
         finally:  # even if a metric fails, each epoch has its row
             epochs.append({"loss": math.nan, **row, "lr": math.nan if lr is None else lr})
-            epochs.complete({"iteration": self.trainer.iteration})
+            epochs.complete({"iteration": self.state.iteration})
         self.owes_validation = True
 
+    def _pause_or_commit(self, open: OpenStep) -> None:
+        self.open = open
+        if open.done:
+            self._commit(open)
+        elif open.inspection is not None:
+            open.inspection.pause()
+
+    def _take_edits(self, open: OpenStep) -> bool:
+        with self._guarded(open):
+            return open.inspection is not None and open.inspection.take_edits()
+
+    def _reopen(self, old: OpenStep, done: list[str]) -> None:
+        """Run an undone step again, with its edits, into the object that the user holds."""
+        plans, changes = self.executor.plans, old.step.details.changes
+        plan = plans.alone if old.plan.replayable else plans.training
+        open = self.executor.begin(plan, STEP, checked=old.checked, changes=changes)
+        open.inspection = Inspection(open.step, plan.parts, old.shown)
+        stop = 1 + max(plan.names.index(name) for name in done if name in plan.names)
+        with self._guarded(open), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.executor.run(open, stop)
+        self._pause_or_commit(open)
+
+    def _place(self) -> object:
+        return self.state.iteration, self.journal.applied, self.state.settings
+
+    def _differs_from_peek(self, open: OpenStep) -> bool:
+        (place, loss), self._expected, step = self._expected or (None, 0), None, open.step
+        unedited = open.plan.replayable and not step.details.changes and has(step, "loss")
+        return unedited and place == self._place() and abs(float(step.loss.detach()) - loss) > 0
+
+    # Failures.
+
+    @contextmanager
+    def _guarded(self, open: OpenStep) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._recover(open, error)
+            raise
+
+    def _recover(self, open: OpenStep, error: BaseException) -> None:
+        """Stand at a whole step again. A failed finite check is raised as a NonFiniteError."""
+        self.open = None
+        self.flush()
+        if not isinstance(error, CheckFailed):
+            if trouble := go_back(self.replay, open):
+                error.add_note(trouble)
+            return
+        explained = explain_now(self.replay, open)
+        earlier = self.state.check_every > 1 and self.finite_until < self.state.iteration
+        raise (self._look_back(explained) if earlier else explained) from None
+
     def _look_back(self, error: NonFiniteError) -> NonFiniteError:
-        error = explain_earlier(self.replay, self.sound, error)
+        error = explain_earlier(self.replay, self.finite_until, error)
         self.moved()
         return error
+
+    # What the user did between calls.
+
+    def follow_callback(self) -> None:
+        """Record what a callback has just done to the model and to the other objects."""
+        state = self.state
+        self._found |= state.objects.look()
+        if self._found or self._by_hand or state.tensors.digests() != state.digests:
+            with self.call():
+                if self._by_hand:
+                    self.branch()
+
+    def _follow_changes(self) -> None:
+        state, objects = self.state, self.state.objects
+        found = self._found | (objects.look() if self.in_callback else objects.changed_by_hand())
+        (restructured, changed), self._found = state.differences(), {}
+        if not (found or restructured or changed):
+            return
+        self._expected, seen = None, state.seen
+        state.cursor.forget(changed=any(address.startswith(DATA) for address, _ in found))
+        entries = {key: value for key, value in found.items() if key in objects.initial}
+        if self.open is not None and self.open.position > self.open.plan.names.index("apply"):
+            self.finished = self.advance()  # its update is in what the user changed
+        tensors = seen.tensors()
+        values = {name: copy_of(tensors[name]) for name in changed} if self.open else {}
+        with self.suspended():
+            seen.put(values)
+            objects.put(entries)
+            if restructured:
+                self._follow_structure()
+            if restructured or changed:
+                if not state.parts.averages.count:  # they start at the parameters as they are now
+                    state.parts.averages.start()
+                state.parameters_are_finite = False
+                names = ", ".join(changed[:3]) + ", ..." * (len(changed) > 3)
+                self.record("model changed" if restructured else f"{names} changed by hand", "model")
+                return
+            self._note_by_hand(entries)
+            if len(entries) < len(found) and not self.journal.has_future(state.iteration):
+                # An option stays as it was set, so replay cannot get here from an earlier snapshot.
+                self.branch()
+                self.replay.snapshot(needed=True)
+
+    def _follow_structure(self) -> None:
+        state, journal = self.state, self.journal
+        shapes = {entry[0]: entry[2] for entry in state.tensors.structure[1]}
+        try:
+            state.configure(state.settings)
+        except ValueError:  # the old settings may not fit, and `set` must be able to fix that
+            if self.proposed is None:
+                raise
+            state.configure(self.proposed)
+        if shapes != {name: p.shape for name, p in state.tensors.parameters.items()}:
+            journal.replace([], journal.events, journal.first, journal.applied)  # they do not fit
+            state.frozen.forget()
+
+    def _note_by_hand(self, entries: Entries) -> None:
+        """They join the journal with the next step or edit, so that a mere look loses no future."""
+        if entries and self.history.length == 0:
+            self.start_over()
+        elif entries:
+            self._by_hand, self.replay.on_record = self._by_hand | entries, False
 
 
 def nothing_to_train() -> ValueError:

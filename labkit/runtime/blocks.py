@@ -103,6 +103,13 @@ class Block:
             view = member.view(flat, self.range.start)
             view.copy_(state[name]) if name in state else view.zero_()
 
+    def shared_state(self) -> dict[str, Any]:
+        """A copy of what the updater keeps for all members together."""
+        return {}
+
+    def load_shared_state(self, state: dict[str, Any]) -> None:
+        pass
+
     def empty(self, size: int) -> Tensor:
         dtype = working_dtype(self.members[0].parameter)
         return torch.zeros(size, dtype=dtype, device=self.device)

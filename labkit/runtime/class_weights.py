@@ -8,7 +8,8 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from labkit.engine.losses import Loss, Pair, is_binary
+from labkit.engine.losses import Loss, is_binary
+from labkit.engine.step import Pair
 from labkit.engine.patterns import check_number
 from labkit.engine.weighting import class_weights_of
 from labkit.runtime.pairs import mismatch, require

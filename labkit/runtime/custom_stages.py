@@ -8,29 +8,19 @@ from contextlib import nullcontext
 from torch import Tensor
 
 from labkit.data.batches import count_rows
-from labkit.engine.activations import Recorder
 from labkit.engine.model import name_outputs
 from labkit.engine.patterns import listing, name_of, unknown
-from labkit.engine.stages import STAGES, Stage
-from labkit.engine.step import PER_PARAMETER, Step
+from labkit.engine.stages import STAGES, recording
+from labkit.engine.step import Stage, Step, has
+from labkit.runtime.built_in_stages import BUILT_IN_STAGES, lending
+from labkit.runtime.parts import Parts
 
 Listed = tuple[tuple[str, Stage], ...]
 
-PASSES_ON = {
-    "clip": ("gradients", "clipped"),
-    "regularize": ("clipped", "regularized"),
-    "decay": ("updates", "decayed"),
-}
-MUST_FILL = {
-    "feed": "inputs",
-    "forward": "outputs",
-    "loss": "losses",
-    "weight": "loss",
-    "backward": "gradients",
-    "update": "updates",
-}
+# The gradient, and what each later stage makes of it.
+PER_PARAMETER = ("gradients", *(spec.fills[0] for spec in STAGES.values() if spec.source))
 MAY_LEAVE_EMPTY = {
-    "feed": ("targets", "sample_weights", "masks"),
+    "feed": ("targets", "sample_weights", "masks", "indices"),
     "weight": ("weights", "output_losses"),
     "metrics": ("metrics",),
     "average": ("averages",),
@@ -40,9 +30,9 @@ MAY_LEAVE_EMPTY = {
 class Stages(Mapping[str, Stage]):
     """A lab's stages by name, in order. A stage is a function that writes to the step.
 
-    Assign to replace one, or insert one, which is named after its function. A stage with
-    `state_dict` and `load_state_dict` is rewound and saved with the lab. Those before `metrics`
-    run in evaluation too, where `step.training` is false.
+    Assign to replace one, or insert one, which is named after its function. A stage that is an
+    object is rewound and saved with the lab. Those before `metrics` run in evaluation too, where
+    `step.training` is false.
 
     >>> def halve(step):
     ...     for gradient in step.gradients.values():
@@ -101,7 +91,7 @@ class Stages(Mapping[str, Stage]):
 
     def __repr__(self) -> str:
         names = (
-            name if STAGES.get(name) in (stage, None) else f"{name} ({name_of(stage)})"
+            name if BUILT_IN_STAGES.get(name) in (stage, None) else f"{name} ({name_of(stage)})"
             for name, stage in self._read()
         )
         return f"Stages({', '.join(names)})"
@@ -118,7 +108,7 @@ class UnknownStage(KeyError, ValueError):
 
 
 def _stock(name: str) -> dict[str, Stage]:
-    return {name: STAGES[name]} if name in STAGES else {}
+    return {name: BUILT_IN_STAGES[name]} if name in STAGES else {}
 
 
 def _checked(function: Stage) -> Stage:
@@ -127,67 +117,65 @@ def _checked(function: Stage) -> Stage:
     return function
 
 
-def adapt(name: str, function: Stage) -> Stage:
+def adapt(name: str, function: Stage, parts: Parts) -> Stage:
     """Let a user's stage write plain values, and leave out what it has no opinion on."""
+    spec, names = STAGES.get(name), [name for name, _ in parts.settings.stages]
+    source = spec.source if spec and not spec.required else ""  # it may pass this on unchanged
+    after_apply = names.index(name) > names.index("apply")
 
     def stage(step: Step) -> None:
-        fields = vars(step)
-        if "updates" in fields:
-            _fill_late_fields(step, name)
-        source, field = PASSES_ON.get(name, ("", ""))
-        if field:
-            passed = fields[field] = fields[source]
-        with Recorder.of(step) if name == "forward" else nullcontext():
+        if has(step, "updates"):  # the built-in stages skip these two, which only users read
+            step.updater_state = parts.layout.states()
+            if after_apply and step.details.before is not None:
+                step.changes = changes_of(step)
+        if spec and source:
+            setattr(step, spec.fills[0], passed := getattr(step, source))
+        with lending(parts), recording(step) if name == "forward" else nullcontext():
             function(step)
-        if field and fields[field] is passed:
-            fields[field] = fields[source]
-        if name in MUST_FILL and MUST_FILL[name] not in fields:
+        if spec and source and getattr(step, spec.fills[0]) is passed:
+            setattr(step, spec.fills[0], getattr(step, source))
+        if spec and spec.required and not has(step, spec.required):
             raise ValueError(
                 f"{name_of(function)} stands in for the stage {name!r}, so it must set "
-                f"step.{MUST_FILL[name]}. What a stage returns is not used."
+                f"step.{spec.required}. What a stage returns is not used."
             )
-        for empty in MAY_LEAVE_EMPTY.get(name, ()):
-            fields.setdefault(empty, {})
-        if name == "feed":
-            fields.setdefault("indices", None)
-        if name == "weight" and "penalty" not in fields:
-            step.penalty = step._engine.regularization.penalty(step, step._engine.trained(step)[0])
+        for field in MAY_LEAVE_EMPTY.get(name, ()):
+            if not has(step, field):
+                setattr(step, field, None if field == "indices" else {})
+        if name == "weight" and not has(step, "penalty"):
+            step.penalty = parts.penalty(step)
             step.loss = step.loss + step.penalty
-        tidy(step)
+        tidy(step, parts)
 
     return stage
 
 
-def _fill_late_fields(step: Step, stage: str) -> None:
-    """The built-in stages skip these two, which only the user's code reads."""
-    step.updater_state = step._engine.layout.states()
-    names = [name for name, _ in step._engine.settings.stages]
-    if names.index(stage) > names.index("apply") and step._before is not None:
-        now = step.parameters
-        step.changes = {name: now[name].detach() - step._before[name] for name in step.decayed}
+def changes_of(step: Step) -> dict[str, Tensor]:
+    """How far each parameter has moved in this step."""
+    before = step.details.before
+    assert before is not None
+    return {name: step.parameters[name].detach() - before[name] for name in step.decayed}
 
 
-def tidy(step: Step) -> None:
+def tidy(step: Step, parts: Parts) -> None:
     """Bring what the user wrote into the form that the next stage reads."""
-    fields, engine = vars(step), step._engine
-    objective = engine.objective
-    if "gradients" in fields:
+    if has(step, "gradients"):
         for field in PER_PARAMETER:
-            for view in engine.flat(step, field).views if field in fields else ():
+            for view in parts.flat(step, field).views if has(step, field) else ():
                 if view.requires_grad:  # a parameter was added to it, outside no_grad
                     view.detach_()
         return
-    step._pairs = {}
-    step.targets = objective.by_output(step.targets)
-    step.sample_weights = objective.by_output(step.sample_weights, like=step.targets)
-    step.masks = objective.by_output(step.masks, like=step.targets)
-    if "outputs" not in fields:
-        step._rows = count_rows(step.targets, step.inputs)
+    step.details.pairs = {}
+    step.targets = parts.by_output(step.targets)
+    step.sample_weights = parts.by_output(step.sample_weights, like=step.targets)
+    step.masks = parts.by_output(step.masks, like=step.targets)
+    if not has(step, "outputs"):
+        step.details.rows = count_rows(step.targets, step.inputs)
         return
     step.outputs = name_outputs(step.outputs)
-    objective.rename(step)
-    if "losses" in fields:
-        names = [head.name for head in objective.heads(step)]
+    parts.match_targets(step)
+    if has(step, "losses"):
+        names = [head.name for head in parts.heads(step)]
         if isinstance(step.losses, Tensor) and len(names) == 1:
             step.losses = {names[0]: step.losses}
         if not isinstance(step.losses, Mapping) or set(step.losses) != set(names):
@@ -195,5 +183,5 @@ def tidy(step: Step) -> None:
                 f"step.losses must be a dict of unreduced losses with the keys {listing(names)}. "
                 "To add a loss of your own, put an lk.Term in loss=."
             )
-    if "loss" in fields and not (isinstance(step.loss, Tensor) and step.loss.numel() == 1):
+    if has(step, "loss") and not (isinstance(step.loss, Tensor) and step.loss.numel() == 1):
         raise ValueError("step.loss must be a tensor of one number. Take a mean or a sum.")

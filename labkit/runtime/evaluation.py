@@ -17,42 +17,34 @@ from labkit.data.streams import Streams, derive_seed
 from labkit.data.trees import copy_tree, join_trees, leaves, map_tree
 from labkit.engine.model import call_model
 from labkit.engine.values import careful
-from labkit.runtime.executor import name_the_stage
+from labkit.runtime.executor import Executor
+from labkit.runtime.interrupts import AT_ONCE
+from labkit.runtime.plan import Plan, run_stages
+from labkit.runtime.state import FORWARD, TrainState
 from labkit.runtime.metric_objects import higher_is_better
 from labkit.runtime.metrics import numbers_in
-from labkit.runtime.tally import Row, Tally, figures_of
+from labkit.runtime.tally import Row, Tally, report_of
 
 PREDICTED_AT_ONCE = 256
 T = TypeVar("T")
 
 
 @contextmanager
-def looking(trainer: Any, averaged: bool) -> Iterator[None]:
-    """Eval mode, no gradients, and a random stream that is the same every time."""
-    parts, engine = trainer.parts, trainer.engine
-    modes = {name: module.training for name, module in parts.modules.items()}
-    buffers, kept = parts.copy_buffers(), trainer.kept()
-    streams = Streams(derive_seed("evaluation", trainer.settings.seed), engine.device)
-    try:
-        with streams, engine.averages.in_place() if averaged else nullcontext():
-            with torch.no_grad(), careful():
-                trainer.model.eval()
-                with trainer.interrupts.allowed():
-                    yield
-    finally:
-        trainer.model.train(modes[""])
-        parts.set_modes(modes)
-        parts.put(buffers)
-        trainer.load_kept(kept)
+def looking(executor: Executor, averaged: bool) -> Iterator[None]:
+    """A trial in eval mode, with the averaged parameters or without."""
+    names = [name for name in FORWARD if name != "streams"] + ["averages"] * averaged
+    with executor.trial(names):
+        with executor.state.evaluating(averaged), careful(), executor.interrupts.needing(AT_ONCE):
+            yield
 
 
-def evaluate(trainer: Any, data: Data | None, averaged: bool, together: bool = False) -> Row:
-    """Walk the stages from `feed` to `metrics` over all the data. `together`: with all workers."""
-    with looking(trainer, averaged):
-        row = _differentiating_if_needed(lambda: _tally(trainer, data, together)).result()
-        metrics = trainer.engine.metrics
+def evaluate(executor: Executor, plan: Plan, data: Data | None, averaged: bool) -> Row:
+    """Run the stages from `feed` to `metrics` over all the data."""
+    state, metrics = executor.state, plan.parts.metrics
+    with looking(executor, averaged):
+        row = _differentiating_if_needed(lambda: _tally(state, plan, data)).result()
         for metric in metrics.of_model:
-            for key, value in numbers_in(metric.fn(trainer.model, data), metric.name).items():
+            for key, value in numbers_in(metric.fn(state.model, data), metric.name).items():
                 name = stem = metric.name if key is None else key
                 for number in range(1, len(row) + 1):
                     name = f"{stem}_{number}" if name in row else name
@@ -72,45 +64,29 @@ def _differentiating_if_needed(run: Callable[[], T]) -> T:
         return run()
 
 
-def _tally(trainer: Any, data: Data | None, together: bool) -> Tally:
-    tally, plan = Tally(), trainer.plan[: trainer.names.index("metrics") + 1]
-    for batch in trainer.evaluation_batches(_cursor(trainer, data), together):
-        step = trainer.engine.new_step(trainer.iteration, trainer.epoch, lambda b=batch: b, False)
-        step._together = together
-        try:
-            with torch.enable_grad() if trainer.engine.metrics.needs_graph else nullcontext():
-                for name, stage in plan:
-                    stage(step)
-                    step.stage = name
-        except Exception as error:
-            name_the_stage(error, step, trainer.names)
-            raise
-        tally.add(figures_of(step, bool(trainer.custom)))
-        tally.feed(step)
+def _tally(state: TrainState, plan: Plan, data: Data | None) -> Tally:
+    tally, parts, stages = Tally(), plan.parts, plan.through("metrics")
+    for batch in plan.batches(state.cursor_for(data)):
+        step = parts.new_step(state.iteration, state.epoch, batch, training=False)
+        with torch.enable_grad() if parts.metrics.needs_graph else nullcontext():
+            run_stages(stages, step)
+        tally.add(report_of(step, parts, bool(plan.custom)))
+        tally.feed(step, parts)
     return tally
 
 
-def _cursor(trainer: Any, data: Data | None) -> Cursor:
-    """That of the validation data is kept: it holds the arrays on the device."""
-    if data is not None and trainer.data is not None and data is trainer.data.validation:
-        kept = trainer.evaluation_cursors
-        cursor: Cursor = kept.get(id(data)) or kept.setdefault(id(data), open_cursor(data))
-    else:
-        cursor = open_cursor(data)
-    cursor.device, cursor.dtype = trainer.engine.device, trainer.engine.dtype
-    return cursor
+def predict(executor: Executor, x: Any, averaged: bool) -> Any:
+    state = executor.state
 
-
-def predict(trainer: Any, x: Any, averaged: bool) -> Any:
     def call(inputs: Any) -> Any:
         # A model may write to its input, or return it or a parameter, which must not be handed out.
         return copy_tree(
-            _differentiating_if_needed(lambda: call_model(trainer.model, copy_tree(inputs)))
+            _differentiating_if_needed(lambda: call_model(state.model, copy_tree(inputs)))
         )
 
     parts, lone, full = [], [], None  # `full` is the output for a batch of several rows
-    with looking(trainer, averaged):
-        for inputs in _inputs(trainer, x):
+    with looking(executor, averaged):
+        for inputs in _inputs(state, x):
             parts.append(call(inputs))
             lone.append(count_rows(inputs) == 1)
             full = full if lone[-1] else parts[-1]
@@ -141,20 +117,20 @@ def _unsqueezed(part: Any, full: Any) -> Any:
     return map_tree(restore, part)
 
 
-def _inputs(trainer: Any, x: Any) -> Iterator[Any]:
-    engine, cursor = trainer.engine, trainer.cursor
+def _inputs(state: TrainState, x: Any) -> Iterator[Any]:
+    parts, cursor = state.parts, state.cursor
     if isinstance(x, (Data, Dataset, DataLoader)):
-        yield from (batch.x for batch in _cursor(trainer, as_data(x)).every_batch())
+        yield from (batch.x for batch in state.cursor_for(as_data(x)).every_batch())
         return
     packed = isinstance(x, torch.nn.utils.rnn.PackedSequence)
     x = x if packed else as_tensors(x, "x")
     lengths = {len(tensor) if tensor.ndim else 0 for tensor in leaves(x)}
     rows = lengths.pop() if len(lengths) == 1 else 0
-    trained_on = [tensor.ndim for tensor in leaves(trainer.data and trainer.data.x)]
+    trained_on = [tensor.ndim for tensor in leaves(state.data and state.data.x)]
     if trained_on and sorted(trained_on) != sorted(tensor.ndim for tensor in leaves(x)):
         rows = 0  # one sample with no batch axis must not be cut
     # Only of arrays is it known that the rows lie along the first axis.
-    size = trainer.settings.micro_batch or max(cursor.batch_size or rows, PREDICTED_AT_ONCE)
+    size = state.settings.micro_batch or max(cursor.batch_size or rows, PREDICTED_AT_ONCE)
     for start in range(0, max(rows, 1), size):
         part = take_rows(x, slice(start, start + size), rows) if rows > size else x
-        yield Batch(part).to(engine.device, engine.dtype).x
+        yield Batch(part).to(parts.device, parts.dtype).x

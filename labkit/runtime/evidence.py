@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from labkit.data.trees import leaves
-from labkit.engine.losses import NAMED, Loss, Pair, is_binary
+from labkit.engine.losses import NAMED, Loss, is_binary
+from labkit.engine.step import Pair
 from labkit.engine.values import of_all_runs
 
 # Nodes of the autograd graph, less their "Backward0".
@@ -49,7 +50,7 @@ def examine(loss: Loss, made: Tensor, pair: Pair) -> Evidence:
     maker = _last_operation(made)
     if loss.kind != "any" or loss.function is NAMED["mse"].function:  # see `plain_loss`
         return Evidence(_MAKES.get(maker))
-    with warnings.catch_warnings(), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+    with warnings.catch_warnings(), torch.enable_grad(), loss.trial(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")
         with _FirstUse(pair.output) as use:
             loss.function(pair.output, pair.target)

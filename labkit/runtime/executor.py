@@ -1,164 +1,196 @@
-"""One step on its way through the stages. Fitting, stepping, playing and replay all use it."""
+"""`Executor`: takes a step through its plan, and then commits it or undoes it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from labkit.data.trees import leaves
-from labkit.engine.step import Step
+from torch import Tensor
+
+from labkit.data.batches import Batch
+from labkit.engine.step import Change, Step, has
+from labkit.engine.updater import Updater
 from labkit.engine.values import careful
-from labkit.runtime.edits import EDITABLE, Change
-from labkit.runtime.inspection import InspectedStep, Inspection
+from labkit.runtime.edits import apply_change
+from labkit.runtime.finite import check_gradient, check_parameters
+from labkit.runtime.inspection import Inspection
+from labkit.runtime.interrupts import AT_ONCE, INSISTENT, NEVER, Interrupts
+from labkit.runtime.plan import Plan, run_stages
+from labkit.runtime.state import EVERYTHING, STEP, State, TrainState
+from labkit.runtime.tally import Report, Row, Tally, read_all, report_of
 
 Listener = Callable[[str, Inspection], None]
 _AS_IT_IS = nullcontext()
-PLAIN_ERRORS = (ValueError, TypeError, RuntimeError, IndexError)
 
 
-class Walk:
-    """It notes what it needs to undo itself, and changes no counter: see `Trainer.finish`."""
+class Plans(NamedTuple):
+    """The plans for one set of parts."""
 
-    def __init__(
+    training: Plan
+    alone: Plan  # the same with no other worker, for a peek or a replay
+    whole: Plan  # with the batch in one piece and no preflight, for probes
+
+
+@dataclass(slots=True, eq=False)
+class OpenStep:
+    """A step that has begun. Until it is committed, no counter has moved."""
+
+    step: Step
+    plan: Plan
+    copy: State  # of the parts of the state that `undo` puts back
+    checked: bool  # whether its gradient and its new parameters are checked to be finite
+    inspection: Inspection | None
+    updating: bool = False  # the update has begun
+
+    @property
+    def position(self) -> int:
+        """The number of stages done."""
+        return 0 if self.step.stage is None else self.plan.names.index(self.step.stage) + 1
+
+    @property
+    def done(self) -> bool:
+        return self.step.stage == self.plan.names[-1]
+
+    @property
+    def shown(self) -> Step:
+        """The step as the user sees it."""
+        assert self.inspection is not None
+        return self.inspection.shown
+
+
+class Executor:
+    """`make_plans` is called whenever the state has new parts."""
+
+    def __init__(self, state: TrainState, make_plans: Callable[[Executor], Plans]) -> None:
+        self.state, self.make_plans, self.interrupts = state, make_plans, Interrupts()
+        self._copies = 0
+        self.replan()
+
+    @property
+    def plans(self) -> Plans:
+        if self._plans.alone.parts is not self.state.parts:
+            self.replan()
+        return self._plans
+
+    def replan(self) -> None:
+        self._plans = plan, _, _ = self.make_plans(self)
+        self._update_at = plan.names.index("update")
+        layout = plan.parts.layout
+        self._narrow = any(m.parameter.dtype.itemsize < 4 for m in layout.members.values())
+        own_rule = any(type(block.updater) is Updater for block in layout.blocks)
+        # Code of the user's may then fail or hang with the update half done.
+        self.custom_update = own_rule or bool(plan.custom & set(plan.names[self._update_at :]))
+
+    def begin(
         self,
-        trainer: Any,
+        plan: Plan,
+        copied: Collection[str] = (),
         *,
         inspected: bool = False,
         checked: bool = False,
         changes: Sequence[Change] = (),
-        hasty: bool = False,
-    ) -> None:
-        self.trainer, self.position = trainer, 0
-        self.backup = trainer.backup() if inspected or trainer.backs_up else None
-        self.hasty = hasty and self.backup is None  # then undoing it may take a replay
-        self.marks = trainer.marks(self.hasty)
-        self.inspection = (
-            Inspection(self.backup["parameters"]) if self.backup and inspected else None
-        )
-        self.step: Step = trainer.engine.new_step(
-            trainer.iteration, trainer.epoch, trainer.cursor.batch
-        )
-        vars(self.step).update(_inspected=inspected, _checked=checked, _changes=list(changes))
-        if self.backup is not None:
-            self.step._before = self.backup["parameters"]
+        batch: Batch | None = None,
+    ) -> OpenStep:
+        """Open the next step, with a copy of these parts of the state. Inspection takes all."""
+        state, copy = self.state, {}
+        if copied or inspected:
+            self._copies += 1  # a thorough look ever more rarely finds what a quick one trusts
+            copy = state.copy(STEP if inspected else copied, quick=self._copies.bit_count() > 1)
+        step = plan.parts.new_step(state.iteration, state.epoch, batch, True, tuple(changes))
+        if "parameters" in copy:
+            step.details.before = {
+                name: value if isinstance(value, Tensor) else step.parameters[name].detach()
+                for name, value in copy["parameters"].items()
+            }
+        inspection = Inspection(step, plan.parts) if inspected else None
+        return OpenStep(step, plan, copy, checked, inspection)
 
-    @property
-    def shown(self) -> InspectedStep:
-        assert self.inspection is not None
-        return self.inspection.shown
-
-    @property
-    def done(self) -> bool:
-        return self.position == len(self.trainer.plan)
-
-    def run(self, stop: int | None = None, listener: Listener | None = None) -> None:
+    def run(self, open: OpenStep, stop: int | None = None, listener: Listener | None = None) -> None:
         """Run the stages up to, and not including, the position `stop`."""
-        trainer, step = self.trainer, self.step
-        followed = self.inspection is not None or step._changes
-        wary = not trainer.on_cpu and (followed or trainer.unchecked)
+        state, step, stages, parts = self.state, open.step, open.plan.stages, open.plan.parts
+        start, stop = open.position, len(stages) if stop is None else stop
+        update, interrupts, after = self._update_at, self.interrupts, None
+        if open.inspection is not None or step.details.changes:
+            after = lambda name: self._follow(open, name, listener)  # noqa: E731
+        reads_values = not state.on_cpu and (after is not None or not parts.preflight_done)
         try:
-            # An interrupt inside a generator would end it for good, so that one waits.
-            trainer.interrupts.open = (
-                self.position <= trainer.update_at and trainer.cursor.replayable
-            )
-            with careful() if wary else _AS_IT_IS:
-                for name, stage in trainer.plan[self.position : stop]:
-                    stage(step)
-                    step.stage = name
-                    self.position += 1
-                    if followed:
-                        self._follow(name, listener)
-        except Exception as error:
-            if not vars(step).get("_watched"):
-                name_the_stage(error, step, trainer.names)
-            raise
+            with careful() if reads_values else _AS_IT_IS:
+                if start < update:
+                    # An interrupt inside a generator would end it for good, so that one waits.
+                    at_once = "objects" in open.copy and state.cursor.replayable
+                    interrupts.needed = AT_ONCE if at_once else INSISTENT
+                    run_stages(stages[start : min(stop, update)], step, after)
+                if stop > update:
+                    if start <= update and open.checked:
+                        check_gradient(step, parts)
+                    may_hang = self.custom_update or open.inspection is not None
+                    interrupts.needed, open.updating = INSISTENT if may_hang else NEVER, True
+                    run_stages(stages[max(start, update) : stop], step, after)
         finally:
-            trainer.interrupts.open = False
+            interrupts.needed = NEVER
+        if start < stop == len(stages):
+            known = state.parameters_are_finite and not (self._narrow or self._altered(open))
+            state.parameters_are_finite = False
+            if open.checked:
+                check_parameters(step, parts, shortcut=known)
+                state.parameters_are_finite = True
 
-    def take_edits(self) -> bool:
-        """Hand on what was edited while paused. True if the step has to be walked again for it."""
-        assert self.inspection is not None
-        step, again = self.step, False
-        for change in self.inspection.edits(step):
-            in_pieces = step._merged is not None and "gradients" not in vars(step)
-            if in_pieces and change.field in EDITABLE["weight"][:3]:
-                raise ValueError(
-                    f"step.{change.field} cannot be edited in a batch that runs in pieces. Edit "
-                    "step.losses or step.sample_weights after 'loss', or set micro_batch=None."
-                )
-            step._changes.append(change)
-            change.apply(step)
-            again |= in_pieces
-            if change.field in ("weights", "output_losses", "changes"):
-                follows = ["changes"] if change.field == "changes" else ["output_losses", "loss"]
-                self.inspection.refresh(step, follows, change.stage)
-        return again
+    def commit(self, open: OpenStep) -> bool:
+        """Count a step that has run all its stages, and tell whether it ended an epoch."""
+        state, step, parts = self.state, open.step, open.plan.parts
+        report = report_of(step, parts, self._altered(open))
+        if step.details.samples:
+            state.tally.feed(step, parts)
+        ended = has(step, "inputs") and open.plan.advance(state.cursor)
+        state.pending.append(report)
+        state.iteration += 1
+        return ended
 
-    def undo(self) -> bool:
-        """Go back to before this step, if that takes no replay."""
-        self.close()
-        exact = not self.hasty or self.trainer.streams.guessed_right(self.marks[0])
-        self.trainer.put_back(self.marks)
-        if self.backup is not None:
-            self.trainer.load_backup(self.backup)
-        return self.backup is not None or (exact and "_updating" not in vars(self.step))
+    def undo(self, open: OpenStep) -> bool:
+        """Put back what was copied, and tell whether that is all that the step has changed."""
+        if open.inspection is not None:
+            open.inspection.close()
+        self.state.restore(open.copy)
+        return "updater" in open.copy or ("objects" in open.copy and not open.updating)
 
-    def again(self) -> Walk:
-        """After `undo`: a new walk with the same edits, that fills the same step of the user's."""
-        walk = Walk(
-            self.trainer, inspected=True, checked=self.step._checked, changes=self.step._changes
-        )
-        assert self.inspection is not None and walk.backup is not None
-        self.inspection.restart(walk.backup["parameters"])
-        walk.inspection, walk.step._together = self.inspection, self.step._together
-        return walk
+    def try_step(self, open: OpenStep, through: str | None = None) -> OpenStep:
+        """Run a step to its end or through this stage, and undo it."""
+        try:
+            self.run(open, None if through is None else open.plan.names.index(through) + 1)
+        finally:
+            self.undo(open)
+        return open
 
-    def post_mortem(self) -> InspectedStep:
-        """Before `undo`: the failed step as far as it came, also if nobody was inspecting it."""
-        step, inspection = self.step, self.inspection
-        if inspection is None:
-            inspection = Inspection(self.backup["parameters"] if self.backup else step.parameters)
-            vars(step).update(_recorder=None)
-            for name in self.trainer.names[
-                self.trainer.names.index("clip") * ("inputs" not in vars(step)) : self.position
-            ]:
-                inspection.publish(step, name)
-        return inspection.shown
+    @contextmanager
+    def trial(self, names: Collection[str] = EVERYTHING, quick: bool = False) -> Iterator[State]:
+        """Whatever is done to these parts of the state is undone, and no interrupt stops that."""
+        with self.interrupts.needing(NEVER), self.state.trial(names, quick) as copy:
+            yield copy
 
-    def close(self) -> None:
-        if self.step._recorder is not None:
-            self.step._recorder.close()
+    def flush(self) -> list[tuple[Report, Row]]:
+        """Count the committed steps into the epoch's tally, and return the metrics of each."""
+        state = self.state
+        pending, state.pending = state.pending, []
+        return [(r, state.tally.add(r)) for r in (pending if state.on_cpu else read_all(pending))]
 
-    def _follow(self, name: str, listener: Listener | None) -> None:
-        step = self.step
-        for change in step._changes:
-            if change.stage == name:
-                change.apply(step)
-        if self.inspection is not None:
-            self.inspection.publish(step, name)
-            if edited := [change.field for change in step._changes if change.stage == name]:
-                self.inspection.refresh(step, edited, name)
-            if name == "backward":
-                self.close()
+    def close_epoch(self) -> Tally:
+        state = self.state
+        tally, state.tally = state.tally, Tally()
+        state.epoch += 1
+        return tally
+
+    @staticmethod
+    def _altered(open: OpenStep) -> bool:
+        return bool(open.plan.custom or open.step.details.changes)
+
+    def _follow(self, open: OpenStep, name: str, listener: Listener | None) -> None:
+        """After a stage, make the recorded edits, and show the step to those who watch it."""
+        edits = [change for change in open.step.details.changes if change.stage == name]
+        for change in edits:
+            apply_change(change, open.step, open.plan.parts)
+        if open.inspection is not None:
+            open.inspection.publish(name, [change.field for change in edits])
             if listener is not None:
-                vars(step)["_watched"] = True
-                listener(name, self.inspection)
-                vars(step)["_watched"] = False
-
-
-def name_the_stage(error: Exception, step: Step, names: list[str]) -> None:
-    """Add to an error where it arose. Its type and its traceback stay."""
-    if getattr(error, "_has_stage", False):
-        return
-    stage = names[min(len(names) - 1, 0 if step.stage is None else names.index(step.stage) + 1)]
-    place = f"step {step.iteration}" if step.training else "an evaluation"
-    note = f"This was in the stage {stage!r} of {place}"
-    if stage == "forward":
-        given = (f"{tuple(t.shape)} {t.dtype}" for t in leaves(vars(step).get("inputs")))
-        note += f", with the inputs {', '.join(given) or 'None'}. Check that the model takes those"
-    if type(error) in PLAIN_ERRORS and len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = (f"{error.args[0]}\n{note}.",)
-    else:
-        error.add_note(f"{note}.")
-    vars(error)["_has_stage"] = True
+                listener(name, open.inspection)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,37 @@ from torch import Tensor
 from labkit.engine.patterns import unknown
 from labkit.engine.regularizers import WeightDecay
 from labkit.engine.stages import STAGES
-from labkit.engine.step import FIELDS, FILLED_BY
-from labkit.runtime.table import Table, text
-
-SOURCES = {
-    "clip": "gradients",
-    "regularize": "clipped",
-    "update": "regularized",
-    "decay": "updates",
-}
+from labkit.engine.step import FILLED_BY, Step
+from labkit.engine.updater import Updater
+from labkit.runtime.blocks import Block
+from labkit.engine.formula import Part
+from labkit.runtime.settings import Settings
+from labkit.data.display import Table, text
 
 
-def overview(step: Any) -> Table:
+class Explainer:
+    """The display of the steps that run under these settings. `updaters` are by parameter."""
+
+    def __init__(self, settings: Settings, updaters: dict[str, Updater]) -> None:
+        self.settings, self.updaters = settings, updaters
+
+    def overview(self, step: Step) -> Table:
+        return overview(step)
+
+    def explain(self, step: Step, stage: str) -> Table:
+        return explain(step, stage, self.settings, self._used_in(step))
+
+    def follow_sample(self, step: Step, row: int) -> Table:
+        return follow_sample(step, row)
+
+    def follow_weight(self, step: Step, name: str, index: int | tuple[int, ...]) -> Table:
+        return follow_weight(step, name, index, self._used_in(step).get(name))
+
+    def _used_in(self, step: Step) -> dict[str, Updater]:
+        return {name: self.updaters[name] for name in getattr(step, "updates", ())}
+
+
+def overview(step: Step) -> Table:
     rows: list[list[Any]] = []
     for field in step.filled:
         if summary := _summary(field, getattr(step, field)):
@@ -34,50 +53,51 @@ def overview(step: Any) -> Table:
     return Table(title, "", ["stage", "field", "holds"], rows)
 
 
-def explain(step: Any, stage: str) -> Table:
-    known = [name for name, _ in step._settings.stages]
+def explain(step: Step, stage: str, settings: Settings, updaters: dict[str, Updater]) -> Table:
+    known = [name for name, _ in settings.stages]
     if stage not in known:
         raise unknown("stage", stage, known)
-    if known.index(stage) > known.index(step.stage):
+    if step.stage is None or known.index(stage) > known.index(step.stage):
         return Table(
             stage, f"This stage has not run yet: the last one done is {step.stage!r}.", [], []
         )
-    doc = STAGES[stage].__doc__ if stage in STAGES else "A stage of your own."
-    note = "\n".join([doc or "", *_formulas(step, stage)])
-    fields = FIELDS.get(stage) or [f for f, by in step._filled_by.items() if by == stage]
-    if not set(fields) & set(vars(step)):
+    spec, filled_by = STAGES.get(stage), step.details.filled_by or {}
+    doc = spec.function.__doc__ if spec else "A stage of your own."
+    note = "\n".join([doc or "", *_formulas(stage, settings, updaters)])
+    fields = spec.fills if spec else [field for field, by in filled_by.items() if by == stage]
+    if not any(hasattr(step, field) for field in fields):
         return Table(stage, note, [], [])
     if stage == "weight":
         return _weighing(step, note)
     if stage == "metrics":
-        counts = step._counts
+        counts = step.details.counts
         rows = [[name, *counts.get(name, (None, None)), v] for name, v in step.metrics.items()]
         return Table(stage, note, ["metric", "sum", "divided by", "value"], rows)
-    if stage in SOURCES:
-        before, after = getattr(step, SOURCES[stage]), getattr(step, fields[0])
-        columns = ["parameter", f"norm of {SOURCES[stage]}", f"norm of {fields[0]}"]
+    if spec and spec.source:
+        before, after = getattr(step, spec.source), getattr(step, fields[0])
+        columns = ["parameter", f"norm of {spec.source}", f"norm of {fields[0]}"]
         rows = [[name, _norm(before.get(name)), _norm(value)] for name, value in after.items()]
         return Table(stage, note, columns, rows)
     rows = [
         [name, _shape(tensor), *_statistics(tensor)]
         for field in fields
-        for name, tensor in _named(field, vars(step).get(field))
+        for name, tensor in _named(field, getattr(step, field, None))
     ]
-    return Table(stage, note, ["tensor", "shape", "mean", "spread", "least", "most"], rows)
+    return Table(stage, note, ["tensor", "shape", "mean", "std", "min", "max"], rows)
 
 
-def follow_sample(step: Any, row: int) -> Table:
+def follow_sample(step: Step, row: int) -> Table:
     total = step.loss.item()
-    if not -step._rows <= row < step._rows:
+    if not -step.details.rows <= row < step.details.rows:
         raise IndexError(
-            f"This batch has the rows 0 to {step._rows - 1}, so there is no row {row}."
+            f"This batch has the rows 0 to {step.details.rows - 1}, so there is no row {row}."
         )
     rows: list[list[Any]] = []
-    for name, share in step._shares.items():
+    for name, share in step.details.shares.items():
         losses = step.losses[name].cpu().double()
         factors = (step.sample_weights.get(name), share.class_weights, share.mask)
-        given, classed, mask = (_spread(factor, losses)[row] for factor in factors)
-        weights = _spread(step.weights[name], losses)[row]
+        given, classed, mask = (_per_element(factor, losses)[row] for factor in factors)
+        weights = _per_element(step.weights[name], losses)[row]
         weighted = torch.where(mask != 0, losses[row] * weights, 0).sum().item()
         divisor = 1.0 if share.summed else float(share.divisor)
         part = share.loss_weight * weighted / divisor if divisor else 0.0
@@ -95,14 +115,14 @@ def follow_sample(step: Any, row: int) -> Table:
     return Table(f"Sample {row}{place}", note, [*columns, "divisor", "loss weight", "share"], rows)
 
 
-def follow_weight(step: Any, name: str, index: Any) -> Table:
+def follow_weight(step: Step, name: str, index: Any, updater: Updater | None) -> Table:
     if name not in step.parameters:
         raise unknown("parameter", name, step.parameters)
     shape = tuple(step.parameters[name].shape)
     try:
         at = tuple(index) if isinstance(index, (tuple, list)) else np.unravel_index(index, shape)
         at = tuple(map(int, at))
-        old = step._parameters_before[name][at].item()
+        old = (step.details.before or step.parameters)[name][at].item()
     except (IndexError, ValueError, RuntimeError):
         raise IndexError(
             f"{name!r} has the shape {shape}, so {index!r} is no weight of it."
@@ -120,7 +140,7 @@ def follow_weight(step: Any, name: str, index: Any) -> Table:
     }
     step.gradients  # noqa: B018 - too early, it says which stage is needed
     for field, label in labels.items():
-        value = vars(step).get(field, {}).get(name)
+        value = getattr(step, field, {}).get(name)
         if field == "updater_state":
             for key, part in (value or {}).items():
                 if isinstance(part, Tensor) and (part.shape == shape or part.ndim == 0):
@@ -131,19 +151,18 @@ def follow_weight(step: Any, name: str, index: Any) -> Table:
             rows.append([FILLED_BY[field], label, value[at].item()])
             if field == "changes":
                 rows.append(["apply", "new value", step.parameters[name][at].item()])
-    updater = vars(step).get("_updaters", {}).get(name)
     note = "" if updater is None else f"{updater._heading()}\n{updater.formula}"
     if name not in step.gradients:
         note = "It has no gradient in this step: it is frozen, outside train_only, or was not used."
     return Table(f"{name}{list(at)}", note, ["stage", "what", "value"], rows)
 
 
-def _weighing(step: Any, note: str) -> Table:
+def _weighing(step: Step, note: str) -> Table:
     rows: list[list[Any]] = []
-    for name, share in step._shares.items():
+    for name, share in step.details.shares.items():
         value, losses = step.output_losses[name].item(), step.losses[name]
         divisor = 1.0 if share.summed else float(share.divisor)
-        counted = f"{int(_spread(share.mask, losses).sum())} of {losses.numel()}"
+        counted = f"{int(_per_element(share.mask, losses).sum())} of {losses.numel()}"
         weight = float(share.loss_weight)
         rows.append([name, counted, value * divisor, divisor, value, weight, value * weight])
     if step.penalty != 0:
@@ -153,23 +172,26 @@ def _weighing(step: Any, note: str) -> Table:
     return Table("weight", note, [*columns, "share"], rows)
 
 
-def _formulas(step: Any, stage: str) -> list[str]:
-    settings = step._settings
-    parts = {
+def _formulas(stage: str, settings: Settings, updaters: dict[str, Updater]) -> list[str]:
+    by_stage: dict[str, Sequence[Part]] = {
         "clip": [settings.clip] if settings.clip else [],
         "regularize": [p for p in settings.regularization if not isinstance(p, WeightDecay)],
-        "update": list(dict.fromkeys(vars(step).get("_updaters", {}).values())),
+        "update": list(dict.fromkeys(updaters.values())),
         "decay": [p for p in settings.regularization if isinstance(p, WeightDecay)],
         "average": [settings.average] if settings.average else [],
-    }.get(stage)
-    if stage in STAGES and dict(settings.stages)[stage] is not STAGES[stage]:
+    }
+    parts = by_stage.get(stage)
+    if stage in STAGES and stage in settings.custom_stages:
         return ["A stage of your own stands in for it."]
     if parts == []:
         return ["Nothing is set for it, so it changes nothing."]
-    return [f"{part._heading()}\n{part.formula}" for part in parts or ()]
+    lines = [f"{part._heading()}\n{part.formula}" for part in parts or ()]
+    if stage == "decay" and any(updater.lr is None for updater in updaters.values()):
+        lines.append("lr is 1 under an updater that has no rate.")
+    return lines
 
 
-def _spread(factor: Tensor | None, losses: Tensor) -> Tensor:
+def _per_element(factor: Tensor | None, losses: Tensor) -> Tensor:
     """A weight or a mask for every element of the losses."""
     if factor is None:
         return torch.ones(losses.shape, dtype=torch.float64)
@@ -198,7 +220,7 @@ def _summary(field: str, value: Any) -> str:
         return ""
     if field in ("activations", "activation_gradients"):
         return _count(len(tensors), "layer")
-    if list(FIELDS).index(FILLED_BY[field]) >= list(FIELDS).index("backward"):
+    if list(STAGES).index(FILLED_BY[field]) >= list(STAGES).index("backward"):
         norm = sum((_norm(tensor) or 0) ** 2 for tensor in tensors) ** 0.5
         return f"{_count(len(tensors), 'parameter')}, norm {text(norm)}"
     named = value.items() if isinstance(value, dict) else enumerate(value)
@@ -229,7 +251,7 @@ def _statistics(tensor: Tensor) -> list[float | None]:
     return [float(v) for v in (values.mean(), values.std(correction=0), values.min(), values.max())]
 
 
-class Blocks(tuple[Any, ...]):
+class Blocks(tuple[Block, ...]):
     """A lab's updater blocks. They display as a table, with a row for each member."""
 
     def _table(self) -> Table:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from labkit.data.trees import leaves
-from labkit.engine.step import FILLED_BY, Step
+from labkit.engine.step import FILLED_BY, Step, has
+from labkit.runtime.flat import Flat
+from labkit.runtime.parts import Parts
 
 
 class NonFiniteError(FloatingPointError, RuntimeError):
@@ -27,14 +29,14 @@ class NonFiniteError(FloatingPointError, RuntimeError):
     0 feed targets['output']
     """
 
-    step: Any = None
+    step: Step | None = None
     iteration: int = 0
     stage: str = ""
     name: str = ""
 
 
-class Tripped(Exception):
-    """A check failed. The runner undoes the step, and turns this into a NonFiniteError."""
+class CheckFailed(Exception):
+    """A check failed. The run undoes the step, and turns this into a NonFiniteError."""
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
@@ -47,16 +49,16 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
     return math.isfinite(total) or all(bool(tensor.isfinite().all()) for tensor in tensors)
 
 
-def check_gradient(step: Step) -> None:
-    gradients, loss = step._engine.flat(step, "gradients"), vars(step).get("loss")
+def check_gradient(step: Step, parts: Parts) -> None:
+    gradients, loss = parts.flat(step, "gradients"), step.loss if has(step, "loss") else None
     if loss is not None and gradients.whole and loss.is_cpu:
         if math.isfinite(loss.item()) and _squares_are_finite(gradients):
             return
     if not all_finite(gradients.parts if loss is None else [loss, *gradients.parts]):
-        raise Tripped
+        raise CheckFailed
 
 
-def _squares_are_finite(flat: Any) -> bool:
+def _squares_are_finite(flat: Flat) -> bool:
     """The fastest test there is. If it fails, the numbers may still be finite, though large."""
     total = 0.0
     for buffer in flat.buffers:
@@ -64,20 +66,20 @@ def _squares_are_finite(flat: Any) -> bool:
     return math.isfinite(total)
 
 
-def check_parameters(step: Step, shortcut: bool) -> None:
+def check_parameters(step: Step, parts: Parts, shortcut: bool) -> None:
     """Finite parameters stay finite under an update whose square is: it is far too small."""
-    decayed = step._engine.flat(step, "decayed")
+    decayed = parts.flat(step, "decayed")
     if shortcut and decayed.whole and _squares_are_finite(decayed):
         return
-    if not all_finite(member.parameter for member in step._engine.layout.members.values()):
-        raise Tripped
+    if not all_finite(member.parameter for member in parts.layout.members.values()):
+        raise CheckFailed
 
 
-def describe(step: Step, outcome: str) -> NonFiniteError:
-    """Name the earliest cause in an inspected step."""
+def describe(step: Step, outcome: str, back_to: int | None = None) -> NonFiniteError:
+    """Name the earliest cause in an inspected step. `back_to` is a step from before the blow-up."""
     field, name, tensor = next(_suspects(step), ("changes", "a parameter", None))
     stage = FILLED_BY.get(field, "forward")
-    stage = getattr(step, "_filled_by", {}).get(field, stage)
+    stage = (step.details.filled_by or {}).get(field, stage)
     kind = "NaN" if tensor is None or tensor.isnan().any() else "an infinity"
     place = {
         "activations": f"the output of layer {name!r}",
@@ -87,16 +89,18 @@ def describe(step: Step, outcome: str) -> NonFiniteError:
     place |= dict.fromkeys(("updates", "decayed"), f"the update of {name!r}")
     place["changes"] = f"the new value of {name!r}"
     where = place.get(field, f"step.{name}")
-    mend = "Lower the rate with lab.set(lr=...), clip with lab.set(clip=lk.Clip(norm=1)), or"
+    fix = "Lower the rate with lab.set(lr=...), clip with lab.set(clip=lk.Clip(norm=1)), or"
+    if back_to is not None:  # with weights that have grown huge, a lower rate alone is no help
+        fix = f"Go back with lab.rewind({back_to}), and there {fix[0].lower()}{fix[1:]}"
     if tensor is not None and FILLED_BY.get(field) in ("feed", "forward", "loss"):
         where += _rows(step, tensor)
     if FILLED_BY.get(field) == "feed":
-        mend = "Fill or drop those values (an input counts even in a masked row), or"
+        fix = "Fill or drop those values (an input counts even in a masked row), or"
     if field == "parameters":
-        mend = "It was there before this step: load or rewind to finite weights, or"
+        fix = "It was there before this step: load or rewind to finite weights, or"
     error = NonFiniteError(
         f"Step {step.iteration} met {kind} in the stage {stage!r}, first in {where}. {outcome} "
-        f"{mend} inspect the step, which this error carries as .step."
+        f"{fix} inspect the step, which this error carries as .step."
     )
     error.step, error.iteration, error.stage, error.name = step, step.iteration, stage, name
     return error
@@ -104,10 +108,10 @@ def describe(step: Step, outcome: str) -> NonFiniteError:
 
 def _suspects(step: Step) -> Iterator[tuple[str, str, Tensor]]:
     """The non-finite tensors that can have led to the failure, earliest first."""
-    fields = vars(step)
+    before = step.details.before or step.parameters
 
     def bad(field: str, backwards: bool = False) -> list[tuple[str, str, Tensor]]:
-        value = fields.get(field)
+        value = before if field == "parameters" else getattr(step, field, None)
         items = list(value.items()) if isinstance(value, dict) else [(None, value)]
         found = []
         for key, part in reversed(items) if backwards else items:
@@ -119,7 +123,6 @@ def _suspects(step: Step) -> Iterator[tuple[str, str, Tensor]]:
                     found.append((field, field if key is None else str(name), tensor))
         return found
 
-    fields = {**fields, "parameters": fields.get("_parameters_before", step.parameters)}
     loss_is_bad, gradients = bool(bad("loss")), bad("gradients", backwards=True)
     if loss_is_bad or gradients:
         yield from bad("inputs") + bad("targets") + bad("parameters")
@@ -135,7 +138,7 @@ def _suspects(step: Step) -> Iterator[tuple[str, str, Tensor]]:
 
 def _counted(step: Step, name: Any, tensor: Tensor) -> Tensor:
     """What is masked may hold anything."""
-    share = vars(step).get("_shares", {}).get(name)
+    share = step.details.shares.get(name)
     mask = None if share is None else share.mask
     if mask is None or mask.ndim > tensor.ndim or mask.shape[0] != tensor.shape[0]:
         return tensor
@@ -145,7 +148,7 @@ def _counted(step: Step, name: Any, tensor: Tensor) -> Tensor:
 
 
 def _rows(step: Step, tensor: Tensor) -> str:
-    if tensor.ndim == 0 or len(tensor) != step._rows:
+    if tensor.ndim == 0 or len(tensor) != step.details.rows:
         return ""
     rows = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten().cpu()
     known = step.indices is not None and len(step.indices) == len(tensor)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from labkit.data.batches import as_tensors
+from labkit.data.trees import copy_tree
 from labkit.engine.patterns import unknown
 from labkit.runtime.averages import standing_in
-from labkit.runtime.executor import Listener, Walk
-from labkit.runtime.parts import Engine
+from labkit.runtime.executor import Executor, Listener, OpenStep
+from labkit.runtime.parts import Parts
 
 
-def by_name(engine: Engine, given: Any, what: str) -> dict[str, Tensor]:
+def by_name(parts: Parts, given: Any, what: str) -> dict[str, Tensor]:
     """A dict as it is, or a flat vector in the order of `model.parameters()` as views."""
-    parameters = engine.parameters
+    parameters = parts.parameters
     if isinstance(given, Mapping):
         for name in given:
             if name not in parameters:
@@ -34,16 +34,16 @@ def by_name(engine: Engine, given: Any, what: str) -> dict[str, Tensor]:
     return {n: part.view(p.shape) for (n, p), part in zip(parameters.items(), flat.split(sizes))}
 
 
-def stand_ins(engine: Engine, flat: Any) -> dict[str, Tensor]:
+def stand_ins(parts: Parts, flat: Any) -> dict[str, Tensor]:
     """Views of the user's flat parameters, which the step then updates in place."""
     if not isinstance(flat, Tensor) and not hasattr(flat, "flags"):
         raise TypeError(
             "parameters is updated in place, so it must be a tensor or an array, not a "
             f"{type(flat).__name__}."
         )
-    views = by_name(engine, flat, "parameters")
+    views = by_name(parts, flat, "parameters")
     for name, view in views.items():
-        own = engine.parameters[name]
+        own = parts.parameters[name]
         if (view.dtype, view.device) != (own.dtype, own.device):
             raise ValueError(
                 f"parameters is {view.dtype} on {view.device}, but {name!r} is {own.dtype} on "
@@ -52,26 +52,26 @@ def stand_ins(engine: Engine, flat: Any) -> dict[str, Tensor]:
     return views
 
 
-def walk_given(
-    walk: Walk,
-    gradients: dict[str, Tensor],
-    parameters: dict[str, Tensor] | None,
-    listener: Listener | None = None,
+class Given(NamedTuple):
+    gradients: dict[str, Tensor]
+    parameters: dict[str, Tensor] | None  # to update in place of the model's
+
+
+def run_given(
+    executor: Executor, open: OpenStep, given: Given, listener: Listener | None = None
 ) -> dict[str, Tensor]:
-    """Walk on copies of `parameters`, if given, and return them."""
-    step, engine = walk.step, walk.step._engine
-    trained = engine.trained(step)[0]
-    chosen = {name: gradient for name, gradient in gradients.items() if name in trained}
-    step.gradients = engine.layout.adopt("gradients", chosen, engine.parameters)
-    walk.position = walk.trainer.names.index("clip")
-    step.stage = walk.trainer.names[walk.position - 1]
-    copies = {
-        name: value.to(engine.device, copy=True) for name, value in (parameters or {}).items()
-    }
-    if walk.inspection is not None:
-        if parameters:
-            walk.inspection.restart({name: torch.clone(value) for name, value in copies.items()})
-        walk.inspection.publish(step, "backward")
-    with standing_in(engine.parameters, copies):
-        walk.run(listener=listener)
+    """Run a step from `clip` on. Given parameters, it works on copies, which it returns."""
+    step, parts, names = open.step, open.plan.parts, open.plan.names
+    trained = parts.trained(step)
+    chosen = {name: gradient for name, gradient in given.gradients.items() if name in trained}
+    step.gradients = parts.layout.adopt("gradients", chosen, parts.parameters)
+    step.stage = names[names.index("clip") - 1]
+    copies = {n: value.to(parts.device, copy=True) for n, value in (given.parameters or {}).items()}
+    if open.inspection is not None:
+        if copies:
+            step.details.before = copy_tree(copies)
+            open.inspection.show_parameters(copies)
+        open.inspection.publish("backward")
+    with standing_in(parts.parameters, copies):
+        executor.run(open, listener=listener)
     return copies

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from labkit.engine.patterns import name_of
 from labkit.runtime.inspection import Inspection
-from labkit.runtime.state import Trainer
+from labkit.engine.step import Step
+from labkit.runtime.executor import Executor
+from labkit.runtime.interrupts import INSISTENT
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class Handle:
-    """What `watch` and `every` return. `remove()` takes the function off the lab."""
+    """What `watch`, `every` and `subscribe` return. `remove()` takes the function off the lab."""
 
-    _function: Callable[[Any], Any]
-    _when: str  # a stage, "steps" or "epochs"
+    _function: Callable[..., object]
+    _when: str  # a stage, "steps" or "epochs"; empty for a subscriber
     _every: int
     _among: list[Handle] = field(default_factory=list)
 
@@ -29,7 +32,7 @@ class Handle:
     def __repr__(self) -> str:
         when = f"every {self._every} {self._when}"
         if self._when not in ("steps", "epochs"):
-            when = f"watching {self._when!r}"
+            when = f"watching {self._when!r}" if self._when else "told of each change"
         return f"<{name_of(self._function)}, {when}>"
 
 
@@ -46,34 +49,32 @@ def add_hook(among: list[Handle], function: Any, when: str, every: int, by_stage
     return handle
 
 
-def look(trainer: Trainer, function: Callable[[Any], Any], shown: Any) -> Any:
+def look(executor: Executor, function: Callable[[Step], T], shown: Step) -> T:
     """Call the user's function so that it cannot disturb the run, even by calling the model."""
-    parts, interrupts = trainer.parts, trainer.interrupts
-    was_open, interrupts.open = interrupts.open, False
-    buffers = parts.copy_buffers()
-    try:
-        with trainer.streams.aside(), interrupts.allowed() if was_open else nullcontext():
-            return function(shown)
-    finally:
-        parts.put(buffers)
-        parts.set_modes(parts.modes)
-        interrupts.open = was_open
+    state, interrupts = executor.state, executor.interrupts
+    presses = min(interrupts.needed, INSISTENT)
+    with executor.trial(("buffers", "known objects"), quick=True):
+        try:
+            with state.streams.aside(), interrupts.needing(presses):
+                return function(shown)
+        finally:
+            state.tensors.set_modes(state.tensors.modes)
 
 
 def call_watchers(
-    trainer: Trainer, watchers: list[Handle], stage: str, inspection: Inspection
+    executor: Executor, watchers: list[Handle], stage: str, inspection: Inspection
 ) -> bool:
     """Call those that are due, and tell whether they wrote to the model's parameters."""
-    shown = inspection.shown
+    shown, parts = inspection.shown, inspection.parts
     due = [w for w in watchers if w._when == stage and shown.iteration % w._every == 0]
     if not due:
         return False
-    parameters, stamps = trainer.parts.parameters.values(), inspection.stamps()
+    parameters, stamps = parts.parameters.values(), inspection.stamps()
     versions = [parameter._version for parameter in parameters]
     for watcher in due:
-        look(trainer, watcher._function, shown)
+        look(executor, watcher._function, shown)
     if touched := inspection.touched(stamps):
-        trainer.engine.warn_once(
+        parts.warned.warn_once(
             "watcher",
             f"A watcher changed step.{touched[0]}, which has no effect on training: watchers read "
             f"a copy. To write, use lab.stages.insert_after({stage!r}, fn).",

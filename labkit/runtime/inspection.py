@@ -1,156 +1,132 @@
-"""The step that user code gets: copies of the engine's fields, made as each stage ends."""
+"""The step that user code gets: copies of the running step's fields, made as each stage ends."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
-
-from torch import Tensor
 
 from labkit.data.trees import copy_tree, leaves, map_tree
 from labkit.engine.stages import STAGES
-from labkit.engine.step import FIELDS, FILLED_BY, Step
-from labkit.runtime.edits import EDITABLE, Change, find_change, same
-from labkit.runtime.explain import explain, follow_sample, follow_weight, overview
-from labkit.runtime.table import Table
+from labkit.engine.step import FILLED_BY, Details, Step, added_fields, has
+from labkit.runtime.custom_stages import changes_of
+from labkit.runtime.edits import apply_change, find_change, same
+from labkit.runtime.layer_activations import LayerActivations
+from labkit.runtime.parts import Parts
 
-BASICS = ("stage", "iteration", "epoch", "training", "lr", "model", "parameters")
-
-
-class InspectedStep(Step):
-    """A step whose tensors are its own, so that no later stage or step changes them."""
-
-    _settings: Any
-    _filled_by: dict[str, str]
-    _parameters_before: dict[str, Tensor]
-
-    def explain(self, stage: str | None = None) -> Table:
-        """What a stage produced, as a table. By default, the last stage done.
-
-        >>> lab = lk.Lab(nn.Linear(2, 1), lk.Data(torch.ones(4, 2), torch.ones(4)), loss="mse")
-        >>> lab.step().explain("weight").title
-        'weight'
-        """
-        return explain(self, stage or self.stage or "feed")
-
-    def follow_sample(self, row: int = 0) -> Table:
-        """One row of the batch, from its raw loss to its share of the total.
-
-        >>> lab = lk.Lab(nn.Linear(2, 1), lk.Data(torch.ones(4, 2), torch.ones(4)), loss="mse")
-        >>> lab.advance("weight").follow_sample(0)["divisor"]
-        [4.0]
-        """
-        return follow_sample(self, row)
-
-    def follow_weight(self, name: str, index: Any = 0) -> Table:
-        """One weight, from its gradient to its new value. `index` is flat, or a tuple.
-
-        >>> lab = lk.Lab(nn.Linear(2, 1), lk.Data(torch.ones(4, 2), torch.ones(4)), loss="mse")
-        >>> lab.step().follow_weight("weight", (0, 1))["what"][:2]
-        ['old value', 'gradient']
-        """
-        return follow_weight(self, name, index)
-
-    def __repr__(self) -> str:
-        return repr(overview(self))
-
-    def _repr_html_(self) -> str:
-        return overview(self)._repr_html_()
+Stamps = dict[str, list[tuple[int, int]]]
+_ABSENT = object()
 
 
 class Inspection:
-    """Keeps an `InspectedStep` up with the engine's step, and finds what the user edited in it."""
+    """Keeps `shown` up with the running step, and finds what the user edited in it.
 
-    def __init__(self, parameters: dict[str, Any]) -> None:
-        self.shown = shown = InspectedStep()
-        self.before = parameters
-        self.latest = "feed"  # the last built-in stage done
+    The tensors of `shown` are its own, so that no later stage or step changes them.
+    """
+
+    def __init__(self, step: Step, parts: Parts, shown: Step | None = None) -> None:
+        """With `shown`, the step is being run again, and fills the object that the user holds."""
+        self.step, self.parts, self.shown = step, parts, shown or Step()
+        self.layers = LayerActivations(step.model)
+        if not has(step, "outputs"):
+            step.details.activations = self.layers
+        self._latest = "feed"  # the last built-in stage done
         self._pristine: dict[str, Any] | None = None
-        self._stamps: dict[str, Any] = {}
-        shown.parameters = shown._parameters_before = copy_tree(parameters)
-        shown._filled_by = {}
+        self._stamps: Stamps = {}
+        if shown is None:
+            self.shown.details = Details(step.details.display, step.lr, filled_by={})
+        self.shown.details.display = step.details.display
+        self.show_parameters(step.details.before or step.parameters)
 
-    def publish(self, step: Step, stage: str) -> None:
+    def show_parameters(self, before: dict[str, Any]) -> None:
+        """Show these as the parameters from which the step starts."""
+        if not same(self.shown.details.before, before):
+            self.shown.parameters = self.shown.details.before = copy_tree(before)
+
+    def publish(self, stage: str, edited: Iterable[str] = ()) -> None:
         """Copy what this stage filled. An inserted stage may have rewritten any editable field."""
-        if stage in STAGES:
-            self.latest = stage
-        fields = set(FIELDS.get(stage, EDITABLE[self.latest]))
-        fields |= {"targets", "sample_weights", "masks"} if stage == "forward" else set()
-        fields |= {name for name in vars(step) if name not in FILLED_BY and name[0] != "_"}
-        self.refresh(step, [name for name in fields if name not in BASICS], stage)
-        shown = vars(self.shown)
-        shown.update({name: vars(step)[name] for name in BASICS[:-1]}, stage=stage)
-        shown.update(_settings=step._engine.settings, _rows=step._rows)
-        if stage == "update":
-            blocks = step._engine.layout.block_of
-            shown["_updaters"] = {name: blocks[name].updater for name in step.updates}
+        step, shown = self.step, self.shown
+        self._latest = stage if stage in STAGES else self._latest
+        fields = [*(STAGES[stage].fills if stage in STAGES else STAGES[self._latest].editable)]
+        fields += ["targets", "sample_weights", "masks"] if stage == "forward" else []
+        fields += [*added_fields(step), *edited]
+        self._refresh([field for field in dict.fromkeys(fields) if field != "lr"], stage)
+        for name in ("iteration", "epoch", "training", "lr", "model"):
+            setattr(shown, name, getattr(step, name))
+        shown.stage, shown.details.rows = stage, step.details.rows
+        if stage == "backward":
+            self.close()
 
-    def refresh(self, step: Step, fields: Any, stage: str) -> None:
-        shown = vars(self.shown)
-        for field in fields:
-            value = self._read(step, field)
-            # What has not changed stays the very object that the user may be holding.
-            if value is not _ABSENT and not (field in shown and same(shown[field], value)):
-                shown[field] = copy_tree(value)
-                self.shown._filled_by[field] = stage
-        if "loss" in fields:
-            shown.update(_shares=copy_tree(step._shares))
-        if "metrics" in fields:
-            shown.update(_counts=map_tree(float, step._counts))
-        if "changes" in fields:
-            shown["parameters"] = copy_tree(step.parameters)
-
-    def restart(self, parameters: dict[str, Any]) -> None:
-        """The step is about to be walked again, perhaps from other parameters."""
-        self.before = parameters
-        if not same(self.shown._parameters_before, parameters):
-            self.shown.parameters = self.shown._parameters_before = copy_tree(parameters)
+    def close(self) -> None:
+        self.layers.close()
 
     def pause(self) -> None:
-        shown = vars(self.shown)
-        self._pristine = {f: copy_tree(shown[f]) for f in EDITABLE[self.latest] if f in shown}
+        shown, editable = self.shown, STAGES[self._latest].editable
+        self._pristine = {f: copy_tree(getattr(shown, f)) for f in editable if has(shown, f)}
         self._stamps = self.stamps()
 
-    def edits(self, step: Step) -> list[Change]:
-        """What was edited since `pause`."""
+    def take_edits(self) -> bool:
+        """Hand on what was edited since `pause`. True if the step has to be run again for it."""
         pristine, self._pristine = self._pristine, None
         if pristine is None:
-            return []
-        stage, shown = str(step.stage), vars(self.shown)
+            return False
+        step, parts = self.step, self.parts
         if spent := [field for field in self.touched(self._stamps) if field not in pristine]:
             warnings.warn(
-                f"The edit of step.{spent[0]} has no effect: after {stage!r} the later stages read "
-                f"only {', '.join(pristine)}. To change a weight, edit lab.model.",
+                f"The edit of step.{spent[0]} has no effect: after {step.stage!r} the later stages "
+                f"read only {', '.join(pristine)}. To change a weight, edit lab.model.",
                 stacklevel=2,
             )
-        found = (find_change(step, stage, f, before, shown[f]) for f, before in pristine.items())
-        return [change for change in found if change is not None]
+        found = [find_change(step, parts, f, v, getattr(self.shown, f)) for f, v in pristine.items()]
+        in_pieces = step.details.merged is not None and not has(step, "gradients")
+        for change in filter(None, found):
+            if in_pieces and change.field in ("weights", "output_losses", "loss"):
+                raise ValueError(
+                    f"step.{change.field} cannot be edited in a batch that runs in pieces. Edit "
+                    "step.losses or step.sample_weights after 'loss', or set micro_batch=None."
+                )
+            step.details.changes = (*step.details.changes, change)
+            apply_change(change, step, parts)
+            if change.field in ("weights", "output_losses", "changes"):
+                follows = ["changes"] if change.field == "changes" else ["output_losses", "loss"]
+                self._refresh(follows, change.stage)
+        return in_pieces and any(found)
 
-    def stamps(self) -> dict[str, Any]:
-        fields = (field for field in (*FILLED_BY, "parameters") if field in vars(self.shown))
-        return {f: [(id(t), t._version) for t in leaves(vars(self.shown)[f])] for f in fields}
+    def stamps(self) -> Stamps:
+        fields = (field for field in (*FILLED_BY, "parameters") if has(self.shown, field))
+        return {f: [(id(t), t._version) for t in leaves(getattr(self.shown, f))] for f in fields}
 
-    def touched(self, stamps: dict[str, Any]) -> list[str]:
+    def touched(self, stamps: Stamps) -> list[str]:
         return [field for field, stamp in self.stamps().items() if stamps.get(field) != stamp]
 
-    def _read(self, step: Step, field: str) -> Any:
-        fields, layout, recorder = vars(step), step._engine.layout, step._recorder
-        if field == "activations" and recorder is not None:
-            return recorder.copies
-        if field == "activation_gradients" and field not in fields:
-            names = recorder.copies if recorder is not None else ()
-            return {name: recorder.gradients[name] for name in names if name in recorder.gradients}
+    def _refresh(self, fields: list[str], stage: str) -> None:
+        step, shown = self.step, self.shown
+        assert shown.details.filled_by is not None
+        for field in fields:
+            value = self._read(field)
+            # What has not changed stays the very object that the user may be holding.
+            if value is not _ABSENT and not (has(shown, field) and same(getattr(shown, field), value)):
+                setattr(shown, field, copy_tree(value))
+                shown.details.filled_by[field] = stage
+        if "loss" in fields:
+            shown.details.shares = copy_tree(step.details.shares)
+        if "metrics" in fields:
+            shown.details.counts = map_tree(float, step.details.counts)
+        if "changes" in fields:
+            shown.parameters = copy_tree(step.parameters)
+
+    def _read(self, field: str) -> Any:
+        step, layers, counts = self.step, self.layers, self.step.details.counts
+        if field == "activations" and step.details.merged is None and layers.copies:
+            return layers.copies
+        if field == "activation_gradients" and not has(step, field):
+            return {name: layers.gradients[name] for name in layers.copies if name in layers.gradients}
         if field == "updater_state":
-            return layout.states()
+            return self.parts.layout.states()
         if field == "changes":
-            now = step.parameters
-            return {name: now[name].detach() - self.before[name] for name in step.decayed}
+            return changes_of(step) if step.details.before is not None else _ABSENT
         if field == "metrics":
-            metrics = step._engine.metrics.bound(step)[1]
-            counted = [metric for metric in metrics if metric.name in step._counts]
+            counted = [m for m in self.parts.metrics.bound(step)[1] if m.name in counts]
             values = {name: float(value) for name, value in copy_tree(step.metrics).items()}
-            return values | {m.name: m.value(*map(float, step._counts[m.name])) for m in counted}
-        return fields.get(field, _ABSENT)
-
-
-_ABSENT = object()
+            return values | {m.name: m.value(*map(float, counts[m.name])) for m in counted}
+        return getattr(step, field) if has(step, field) else _ABSENT

@@ -2,54 +2,71 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
-INSISTENT = 3  # this many presses get through anywhere, so that a hung stage can be stopped
+# The presses that it takes to get in. With fewer, the interrupt waits for a safe point.
+AT_ONCE, INSISTENT, NEVER = 1.0, 3.0, math.inf
 
 
 class Interrupts:
-    """Inside `with`, an interrupt waits unless `open` is true."""
+    """Inside `with`, an interrupt gets in only where `needed` presses have come."""
 
     def __init__(self) -> None:
-        self.open = False
-        self.waiting = 0
-        self._handler: Any = None
+        self.needed = NEVER
+        self.delivered = 0
+        self._waiting = 0
+        self._floor = AT_ONCE
+        self._outer: list[float] = []
+        self._handler: Callable[[int, FrameType | None], object] | None = None
 
     def __enter__(self) -> None:
-        self.open, self.waiting, self._handler = False, 0, None
-        if threading.current_thread() is threading.main_thread():
-            if callable(handler := signal.getsignal(signal.SIGINT)):
-                self._handler = handler
-                signal.signal(signal.SIGINT, self._receive)
+        if not self._outer:
+            self._waiting, self._handler = 0, None
+            if threading.current_thread() is threading.main_thread():
+                if callable(handler := signal.getsignal(signal.SIGINT)):
+                    signal.signal(signal.SIGINT, self._receive)
+                    self._handler = handler
+        outer, self.needed = self.needed, NEVER
+        self._outer.append(outer)
 
-    def __exit__(self, *error: object) -> None:
-        self.open = False
-        if self._handler is not None:
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        self.needed = self._outer.pop()
+        if not self._outer and self._handler is not None:
             signal.signal(signal.SIGINT, self._handler)
-        self.deliver()
+            if kind is not KeyboardInterrupt:
+                self.deliver()
 
     @contextmanager
-    def allowed(self) -> Iterator[None]:
-        before = self.open
+    def needing(self, presses: float) -> Iterator[None]:
+        before = self.needed
         try:
-            self.open = True
-            self.deliver()
+            self.needed = presses
+            self.deliver(presses)
             yield
         finally:
-            self.open = before
+            self.needed = before
 
-    def deliver(self) -> None:
-        if self.waiting:
-            self.waiting, self.open = 0, False
-            if self._handler is None:
-                raise KeyboardInterrupt
+    @contextmanager
+    def at_least(self, presses: float) -> Iterator[None]:
+        """Inside, it takes that many presses even at a safe point."""
+        before, self._floor = self._floor, max(self._floor, presses)
+        try:
+            yield
+        finally:
+            self._floor = before
+
+    def deliver(self, needed: float = AT_ONCE) -> None:
+        """At a safe point, raise an interrupt that has been waiting."""
+        if self._waiting >= needed and self._waiting >= self._floor and self._handler is not None:
+            self._waiting, self.needed = 0, NEVER
+            self.delivered += 1
             self._handler(signal.SIGINT, None)
 
-    def _receive(self, number: int, frame: Any) -> None:
-        self.waiting += 1
-        if self.open or self.waiting >= INSISTENT:
-            self.deliver()
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        self._waiting += 1
+        self.deliver(self.needed)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from labkit.engine import weighting
 from labkit.engine.regularizers import L1, L2, Penalty
+from labkit.engine.step import Share
 from labkit.engine.updater import Rule, State
 from labkit.engine.updaters import adam
 from labkit.engine.values import readable
@@ -62,7 +63,7 @@ def add_penalty(total: Tensor, penalty: Penalty, parameters: list[Tensor], k: fl
     return total.add(torch.stack([penalty._size(p).sum() for p in parameters]).sum(), alpha=k)
 
 
-def reduce(losses: Tensor, share: weighting.Share, divisor: Tensor | float) -> Tensor:
+def reduce(losses: Tensor, share: Share, divisor: Tensor | float) -> Tensor:
     """`weighting.reduce`, in one call where that is the plain mean."""
     count = losses.numel()
     if share.weights is not None or isinstance(divisor, Tensor) or not divisor == count > 0:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from labkit.runtime.blocks import Block, MemberState
 from labkit.runtime.flat import Flat, Member
 from labkit.runtime.torch_optimizer import TorchBlock, TorchOptimizer
 
-MOST_CACHED = 256  # a model that routes its rows may use other parameters in every step
+MAX_CACHED = 256  # a model that routes its rows may use other parameters in every step
 
 
 class SavedState(TypedDict):
@@ -24,6 +24,7 @@ class SavedState(TypedDict):
     rule: str
     shape: tuple[int, ...]
     state: MemberState
+    shared: NotRequired[dict[str, Any]]  # that of its block, if it has any
 
 
 class Layout:
@@ -69,7 +70,7 @@ class Layout:
             if field not in self._buffers:
                 pairs = zip(self._by_buffer, self.sizes)
                 self._buffers[field] = [blocks[0].empty(size) for blocks, size in pairs]
-            if len(self._flats) > MOST_CACHED:
+            if len(self._flats) > MAX_CACHED:
                 self._flats.clear()
             flat = self._flats[field, names] = Flat(self, self._buffers[field], names)
         return flat
@@ -113,22 +114,30 @@ class Layout:
     def state_dict(self) -> dict[str, SavedState]:
         """A copy of the state of each parameter that has had an update, by name."""
         states = dict(self._frozen)
+        shared = {block: block.shared_state() for block in self.blocks}
         for name, member in self.members.items():
             block = self.block_of[name]
             if block.counts[name]:
                 state = copy_tree(block.state_of(member))
                 shape = tuple(member.parameter.shape)
                 states[name] = {"rule": rule_of(block.updater), "shape": shape, "state": state}
+                if shared[block]:
+                    states[name]["shared"] = shared[block]
         return states
 
     def load_state_dict(self, states: Mapping[str, SavedState]) -> None:
         """State follows a parameter's name, as long as its rule and its shape are the same."""
         self._frozen = {name: saved for name, saved in states.items() if name not in self.members}
-        for name, member in self.members.items():
-            block, saved = self.block_of[name], states.get(name)
-            fits = rule_of(block.updater), tuple(member.parameter.shape)
-            state = saved["state"] if saved and (saved["rule"], saved["shape"]) == fits else {}
-            block.load_state(member, state)
+        for block in self.blocks:
+            rule, shared = rule_of(block.updater), {}
+            for member in block.members:
+                saved, shape = states.get(member.name), tuple(member.parameter.shape)
+                if saved and (saved["rule"], saved["shape"]) == (rule, shape):
+                    block.load_state(member, saved["state"])
+                    shared = saved.get("shared", shared)
+                else:
+                    block.load_state(member, {})
+            block.load_shared_state(shared)
 
 
 def rule_of(updater: Updater) -> str:

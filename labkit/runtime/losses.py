@@ -69,16 +69,23 @@ def _from_module(given: nn.Module, device: torch.device, dtype: torch.dtype) -> 
     reduction = getattr(given, "reduction", None)
     if not isinstance(reduction, str):
         return Loss(name_of(given), given)
+    module = given  # a class of the user's may hold state, or parts of the model
     if type(given).__module__.startswith("torch."):
         module = copy.deepcopy(given).to(device, torch.promote_types(dtype, torch.float32))
-    else:
-        module = copy.copy(given)  # it may hold parts of the model
-    vars(module)["reduction"] = "none"
+
+    def unreduced(output: Tensor, target: Tensor) -> Tensor:
+        before, vars(module)["reduction"] = module.reduction, "none"
+        try:
+            values: Tensor = module(output, target)
+        finally:
+            vars(module)["reduction"] = before
+        return values
+
     known = (facts for base, facts in _MODULES.items() if type(given).forward is base.forward)
     kind, scores = next(known, ("any", "logits"))
     own = reduction if reduction in ("sum", "batchmean") else None
     ignored = getattr(given, "ignore_index", -100)
-    return Loss(name_of(given), module, kind, scores, 1, ignored, own, module)
+    return Loss(name_of(given), unreduced, kind, scores, 1, ignored, own, module)
 
 
 def _from_sequence_loss(given: SequenceLoss) -> Loss:

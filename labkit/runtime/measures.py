@@ -10,7 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from labkit.engine.losses import NAMED, Loss, Pair, is_binary
+from labkit.engine.losses import NAMED, Loss, is_binary
+from labkit.engine.step import Pair
 from labkit.engine.metrics import (
     binary_crossentropy,
     binary_hits,

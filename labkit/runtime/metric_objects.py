@@ -11,7 +11,8 @@ from typing import Protocol, TypeGuard
 import torch
 from torch import Tensor
 
-from labkit.engine.losses import NAMED, Loss, Pair, Term, is_binary
+from labkit.engine.losses import NAMED, Loss, Term, is_binary
+from labkit.engine.step import Pair
 from labkit.engine.metrics import EvaluationMetric
 from labkit.engine.patterns import name_of
 from labkit.runtime.measures import as_binary, with_classes_on

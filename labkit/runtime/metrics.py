@@ -123,7 +123,7 @@ class Metric:
     def sample(self, step: Step) -> Sample:
         weights = self._weights(step)
         if self.weighted and weights is None:
-            weights = torch.ones(step._rows, device=self.device)
+            weights = torch.ones(step.details.rows, device=self.device)
         return unmasked_rows(
             self.given, self._loss(step), self.head.name, self.head.pair(step), weights
         )
@@ -198,13 +198,13 @@ class Metric:
             return dataclasses.replace(loss, axis=-1)
         if self._evidence is None:
             self._evidence = examine(loss, step.outputs[name], pair)
-        ask = functools.partial(step._engine.warn_once, f"form of {name}")
+        ask = functools.partial(self._objective.warn_once, f"form of {name}")
         return as_evident(loss, name, pair, self._evidence, ask)
 
     def _weights(self, step: Step) -> Tensor | None:
         if not self.weighted:
             return None
-        share = step._shares.get(self.head.name)
+        share = step.details.shares.get(self.head.name)
         weights = step.sample_weights.get(self.head.name) if share is None else share.weights
         return None if weights is None else weights.detach()
 
@@ -250,7 +250,7 @@ class Metrics:
         for place, metric in enumerate(metrics):
             if metric.has_state or metric.whole_set:
                 if metric.has_state or not step.training:
-                    samples = step._samples[metric.name] = [metric.sample(step)]
+                    samples = step.details.samples[metric.name] = [metric.sample(step)]
                     if metric.has_state and step.training:
                         values |= metric.on_batch(samples)
                 continue
@@ -263,7 +263,7 @@ class Metrics:
                 return self._measure(step)
             if readable(total):
                 total, weight = total.item(), float(weight)
-            step._counts[metric.name] = total, weight
+            step.details.counts[metric.name] = total, weight
             values[metric.name] = metric.value(total, weight)
         return values
 

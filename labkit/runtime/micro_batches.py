@@ -6,9 +6,7 @@ the whole, and the pieces add up as a mean weighted by their rows.
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,40 +15,51 @@ from torch import Tensor, nn
 from labkit.data.rows import Rows, cut, cut_places, means_add_up, rows_are_apart, spread_rows
 from labkit.data.streams import Streams
 from labkit.data.trees import copy_tree, join_trees, map_tree
-from labkit.engine.activations import Kept
+from labkit.engine.activations import KeptValues
 from labkit.engine.losses import Term
-from labkit.engine.stages import Stage
-from labkit.engine.step import FIELDS, Step
+from labkit.engine.stages import STAGES
+from labkit.engine.step import Share, Step, added_fields, has, replaced
 from labkit.engine.values import widen
-from labkit.runtime.evaluation import looking
+from labkit.runtime.edits import apply_change
+from labkit.runtime.layer_activations import LayerActivations
+from labkit.runtime.objective import Head
+from labkit.runtime.parts import Parts
+from labkit.runtime.plan import Plan, run_stages
+from labkit.runtime.state import FORWARD, TrainState
 
 Summary = dict[str, Any]  # a piece's fields, without their graph
 NAMED = ("targets", "sample_weights", "masks")
-MOST_ROWS_TRIED = 8
+FED = STAGES["feed"].fills
+DETAILS = ("rows", "shares", "counts", "samples")
+MAX_ROWS_TRIED = 8
 
 
-class Split:
-    """Turns a list of stages into one that runs in pieces. Workers extend it across processes."""
+def in_pieces(plan: Plan, state: TrainState) -> Plan:
+    """The plan with no more rows in the model at once than `micro_batch`."""
+    return plan if plan.parts.settings.micro_batch is None else Pieces(plan, state).plan
+
+
+class Pieces:
+    """Runs the stages from `forward` to `backward` piece by piece. Workers extend it."""
 
     without = "set micro_batch=None"
 
-    def __init__(self, trainer: Any, stages: Mapping[str, Stage]) -> None:
-        self.trainer, self.size = trainer, trainer.settings.micro_batch
-        names = list(stages)
-        inner = names[names.index("forward") : names.index("backward") + 1]
-        self.group = {name: stages[name] for name in inner}
-        self.stages = dict(stages)
-        self.stages.update({name: functools.partial(self._stage, name) for name in inner})
+    def __init__(self, plan: Plan, state: TrainState) -> None:
+        self.state, self.parts, self.custom = state, plan.parts, plan.custom
+        self.size, names = plan.parts.settings.micro_batch, plan.names
+        self.names = names[names.index("forward") : names.index("backward") + 1]
+        self.group = {name: plan[name] for name in self.names}
+        self.plan = plan.with_stages({n: functools.partial(self._stage, n) for n in self.names})
         # A stage of the user's may set masks, and then only running it tells the divisors.
-        self.unforeseeable = bool(set(inner[: inner.index("weight")]) & trainer.custom)
-        self.own_feed = bool(set(names[: names.index("forward")]) & trainer.custom)
+        self.own_masks = bool(set(self.names[: self.names.index("weight")]) & plan.custom)
+        self.own_feed = bool(set(names[: names.index("forward")]) & plan.custom)
         self.proven: set[tuple[str, ...]] = set()  # the cuts that are known to follow the rows
 
     def applies(self, step: Step) -> bool:
-        return self.size is not None and step._rows > self.size
+        return self.size is not None and step.details.rows > self.size
 
     def own_rows(self, step: Step) -> range:
-        return range(step._rows)
+        return range(step.details.rows)
 
     def exchange(self, own: Any) -> list[Any]:
         """What each process has to say, this one included."""
@@ -60,28 +69,28 @@ class Split:
         """Sum the gradient over the processes."""
 
     def run(self, step: Step) -> Summary:
-        rows, layout = self.own_rows(step), step._engine.layout
+        rows, layout = self.own_rows(step), self.parts.layout
         spans = self._spans(rows)
-        if spans and spans != [slice(0, step._rows)]:
+        if spans and spans != [slice(0, step.details.rows)]:
             self._check_cut(step)
         whole = None
-        if not spans or (len(spans) > 1 and (self.unforeseeable or step._changes)):
+        if not spans or (len(spans) > 1 and (self.own_masks or step.details.changes)):
             whole = self._agree(self._count(step, spans), len(rows))
         total = layout.buffer("accumulated", layout.names) if step.training else None
         for buffer in total.buffers if total is not None else ():
             buffer.zero_()
-        summaries = []
+        summaries, inspected = [], isinstance(step.details.activations, LayerActivations)
         for span in spans:
-            piece = self._walk(self._cut(step, span), step, span, stop="weight")
+            piece = self._run_piece(self._cut(step, span, inspected), step, span, stop="weight")
             if whole is None:
                 own = piece if len(spans) == 1 else self._stretched(step, rows, piece)
-                whole = self._agree(_divisors(own), len(rows))
-            fraction = piece._rows / whole[1]
-            heads = step._engine.objective.heads(piece)
-            piece._whole_divisors = {
+                whole = self._agree(_divisors(own, self.parts), len(rows))
+            fraction = piece.details.rows / whole[1]
+            heads = self.parts.heads(piece)
+            piece.details.divisors = {
                 h.name: fraction * (1 if h.reduction == "sum" else whole[0][h.name]) for h in heads
             }
-            self._walk(piece, step, span, start="weight")
+            self._run_piece(piece, step, span, start="weight")
             if total is not None and piece.gradients:
                 views = [total[name] for name in piece.gradients]
                 torch._foreach_add_(views, list(piece.gradients.values()), alpha=fraction)
@@ -98,46 +107,46 @@ class Split:
     def _stage(self, name: str, step: Step) -> None:
         """The first of the group does all the work. Each then shows its part of the result."""
         if name == "forward" and self.applies(step):
-            step._merged = self.run(step)
-        if step._merged is None:
+            step.details.merged = self.run(step)
+        if (merged := step.details.merged) is None:
             self.group[name](step)
             return
-        fields = FIELDS.get(name, ()) + (NAMED if name == "forward" else ())
-        vars(step).update({f: step._merged[f] for f in fields if f in step._merged})
-        vars(step).update({f: v for f, v in step._merged.items() if f.startswith("_")})
+        fields = (STAGES[name].fills if name in STAGES else ()) + NAMED * (name == "forward")
+        _fill(step, {field: merged[field] for field in (*fields, *DETAILS) if field in merged})
 
     def _spans(self, rows: range) -> list[slice]:
         starts = list(rows[:: self.size or max(1, len(rows))])
-        if len(starts) > 1 and rows.stop - starts[-1] < self.trainer.cursor.fewest_rows:
+        if len(starts) > 1 and rows.stop - starts[-1] < self.state.cursor.fewest_rows:
             starts.pop()
         return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], rows.stop])]
 
     def _rows_come_first(self, step: Step) -> bool:
         """Whether this batch is known to have its rows along the first axis of every tensor."""
-        data = self.trainer.data
-        if data is None or self.own_feed or any(c.field == "inputs" for c in step._changes):
+        data = self.state.data
+        if data is None or self.own_feed or any(c.field == "inputs" for c in step.details.changes):
             return False
         if step.training:
             return bool(data._rows_come_first())
         return step.indices is not None and data._convert is None
 
-    def _cut(self, step: Step, rows: Rows) -> Step:
-        piece, ragged = copy.copy(step), not self._rows_come_first(step)
-        for name in _batch_fields(step):
-            vars(piece)[name] = cut(vars(step)[name], rows, step._rows, ragged)
-        vars(piece).update(_pairs={}, _shares={}, _counts={}, _samples={}, _recorder=None)
-        piece._rows = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+    def _cut(self, step: Step, rows: Rows, inspected: bool = False) -> Step:
+        ragged, total = not self._rows_come_first(step), step.details.rows
+        fields = {n: cut(getattr(step, n), rows, total, ragged) for n in _batch_fields(step)}
+        piece = replaced(step, **fields)
+        details = piece.details
+        details.rows = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        details.activations = LayerActivations(step.model) if inspected else None
         return piece
 
     def _check_cut(self, step: Step) -> None:
         """Refuse a batch whose first axes, tried on a few rows, turn out not to be its rows."""
-        row = vars(self._cut(step, slice(0, 1)))
-        places = {n: cut_places(vars(step)[n], row[n], f"step.{n}") for n in _batch_fields(step)}
+        row, fields = self._cut(step, slice(0, 1)), _batch_fields(step)
+        places = {n: cut_places(getattr(step, n), getattr(row, n), f"step.{n}") for n in fields}
         key = tuple(place for found in places.values() for place in found)
         # New weights, such as a last layer of zeros, may hide that rows meet: ask again later.
         due = step.training and step.iteration in (1, 16, 256)
         if not self._rows_come_first(step) and (due or key not in self.proven):
-            own_fields = any(found for name, found in places.items() if name not in FIELDS["feed"])
+            own_fields = any(found for name, found in places.items() if name not in FED)
             try:
                 apart, cause = self._try_cut(step, own_fields), None
             except Exception as error:
@@ -145,7 +154,7 @@ class Split:
             if not apart:
                 outcome = f"fails ({cause})" if cause else "gives other results than the whole"
                 raise ValueError(
-                    f"This batch cannot be run in pieces. Taken as {step._rows} rows along the "
+                    f"This batch cannot be run in pieces. Taken as {step.details.rows} rows along the "
                     f"first axis of {', '.join(key)}, a part of it {outcome}. Either an input "
                     "has its rows along another axis (time first), is shared by all rows or "
                     "cannot be cut, or the model mixes rows. Put the rows first in each input "
@@ -160,23 +169,21 @@ class Split:
 
         def run(field: str, rows: list[int], seed: int) -> Any:
             piece = self._cut(step, rows)
-            vars(piece).update({name: copy_tree(vars(piece)[name]) for name in FIELDS["feed"]})
-            piece._inspected = False
-            names = list(self.group)
-            with looking(self.trainer, averaged=False), Streams(seed, step._engine.device):
-                with torch.enable_grad():  # a model or a term may differentiate
-                    for name in names[: 1 if field == "outputs" else names.index("weight")]:
-                        self.group[name](piece)
+            _fill(piece, {name: copy_tree(getattr(piece, name)) for name in FED})
+            count = 1 if field == "outputs" else self.names.index("weight")
+            with self.state.trial(FORWARD), self.state.evaluating(averaged=False):
+                with Streams(seed, self.parts.device), torch.enable_grad():  # it may differentiate
+                    run_stages(list(self.group.items())[:count], piece)
                 return copy_tree(getattr(piece, field))
 
         def passes(count: int) -> bool:
-            rows = spread_rows(step._rows, count)
+            rows = spread_rows(step.details.rows, count)
             apart = rows_are_apart(functools.partial(run, "outputs"), rows)
             if apart is None or (apart and with_losses):
                 return means_add_up(functools.partial(run, "losses"), rows)
             return apart
 
-        count = min(self.size or MOST_ROWS_TRIED, MOST_ROWS_TRIED)
+        count = min(self.size or MAX_ROWS_TRIED, MAX_ROWS_TRIED)
         try:
             return passes(count)
         except Exception:  # some models cannot take a single row
@@ -184,33 +191,27 @@ class Split:
                 raise
             return passes(4)
 
-    def _walk(
+    def _run_piece(
         self, piece: Step, step: Step, span: slice, start: str = "forward", stop: str | None = None
     ) -> Step:
-        names = list(self.group)
+        def edit(name: str) -> None:
+            for change in step.details.changes:
+                if change.stage == name and change.field in ("outputs", "losses", *NAMED):
+                    apply_change(change, piece, self.parts, span, step.details.rows)
+
+        names = self.names
         end = names.index(stop) if stop else None if step.training else names.index("metrics") + 1
-        for name in names[names.index(start) : end]:
-            try:
-                self.group[name](piece)
-            except Exception:
-                step.stage = piece.stage  # so that the error names the right stage
-                raise
-            piece.stage = name
-            for change in step._changes:
-                if change.stage == name and change.field in (*FIELDS["forward"], "losses", *NAMED):
-                    change.apply(piece, span, step._rows)
+        run_stages(list(self.group.items())[names.index(start) : end], piece, edit)
         return piece
 
     def _count(self, step: Step, spans: list[slice]) -> dict[str, Any]:
         """The divisors, by a pass over the pieces that leaves no trace."""
-        marks = self.trainer.marks()
         found = []
-        for span in spans:
-            piece = self._cut(step, span)
-            vars(piece).update({f: map_tree(Tensor.clone, vars(piece)[f]) for f in FIELDS["feed"]})
-            piece._inspected = False
-            found.append(_divisors(self._walk(piece, step, span, stop="weight")))
-        self.trainer.put_back(marks)
+        with self.state.trial(FORWARD):
+            for span in spans:
+                piece = self._cut(step, span)
+                _fill(piece, {name: map_tree(Tensor.clone, getattr(piece, name)) for name in FED})
+                found.append(_divisors(self._run_piece(piece, step, span, stop="weight"), self.parts))
         return _add(found)
 
     def _stretched(self, step: Step, rows: range, piece: Step) -> Step:
@@ -225,7 +226,7 @@ class Split:
         whole.outputs, whole.losses = map_tree(
             _if_rows(stretch, piece), (piece.outputs, piece.losses)
         )
-        step._engine.objective.rename(whole)
+        self.parts.match_targets(whole)
         return whole
 
     def _agree(self, divisors: dict[str, Any], rows: int) -> tuple[dict[str, Any], int]:
@@ -233,18 +234,15 @@ class Split:
         return _add([part[0] for part in parts]), sum(part[1] for part in parts)
 
     def _summarize(self, piece: Step, fraction: float) -> Summary:
-        fields, recorder = vars(piece), piece._recorder
-        touched = piece._inspected or piece._changes or self.trainer.custom
-        whole_rows = touched or _is_first(piece)
-        kept = ["output_losses", "penalty", "loss", "metrics", "_counts", "_samples", "outputs"]
-        kept += [*NAMED, "losses", "weights", "activations", "inputs"] if whole_rows else []
-        summary = map_tree(Tensor.detach, {name: fields.get(name) for name in kept})
-        summary |= {
-            "fraction": fraction,
-            "rows": piece._rows,
-            "used": list(fields.get("gradients", ())),
-        }
-        summary["_shares"] = map_tree(Tensor.detach, piece._shares)
+        details, layers = piece.details, piece.details.activations
+        touched = isinstance(layers, LayerActivations) or details.changes or self.custom
+        whole_rows = touched or self._is_first(piece)
+        fields = ["output_losses", "penalty", "loss", "metrics", "outputs"]
+        fields += [*NAMED, "losses", "weights", "activations", "inputs"] if whole_rows else []
+        summary = {name: getattr(piece, name, None) for name in fields}
+        summary = map_tree(Tensor.detach, summary | {n: getattr(details, n) for n in DETAILS})
+        summary["fraction"] = fraction
+        summary["used"] = list(piece.gradients) if has(piece, "gradients") else []
         summary["shapes"] = {name: tuple(losses.shape) for name, losses in piece.losses.items()}
         if not whole_rows:  # names are all that is needed of the outputs
             summary["outputs"] = {
@@ -252,10 +250,10 @@ class Split:
                 for name, value in piece.outputs.items()
             }
             summary["targets"] = dict.fromkeys(piece.targets)
-        if recorder is not None and piece._inspected:
-            summary["copies"] = recorder.copies
-            summary["activation_gradients"] = map_tree(lambda g: g * fraction, recorder.gradients)
-            recorder.close()
+        if isinstance(layers, LayerActivations):
+            summary["copies"] = layers.copies
+            summary["activation_gradients"] = map_tree(lambda g: g * fraction, layers.gradients)
+            layers.close()
         return summary
 
     def _merge(self, step: Step, summaries: list[Summary]) -> Summary:
@@ -271,54 +269,56 @@ class Split:
         merged |= {
             "loss": mean(every("loss")),
             "penalty": last["penalty"],
-            "_rows": sum(every("rows")),
+            "rows": sum(every("rows")),
         }
         merged["output_losses"] = {
             name: mean([part[name] for part in every("output_losses")])
             for name in last["output_losses"]
         }
-        merged["_shares"] = {name: _merge_shares(name, summaries) for name in last["_shares"]}
-        merged["_samples"] = {
-            n: sum((s[n] for s in every("_samples")), []) for n in last["_samples"]
+        merged["shares"] = {name: _merge_shares(name, summaries) for name in last["shares"]}
+        merged["samples"] = {
+            n: sum((s[n] for s in every("samples")), []) for n in last["samples"]
         }
-        merged["_counts"] = {
-            name: tuple(map(sum, zip(*(part[name] for part in every("_counts")))))
-            for name in last["_counts"]
+        merged["counts"] = {
+            name: tuple(map(sum, zip(*(part[name] for part in every("counts")))))
+            for name in last["counts"]
         }
         merged["metrics"] = {
             n: mean([part.get(n, 0) for part in every("metrics")]) for n in last["metrics"]
         }
-        whole = copy.copy(step)
-        vars(whole).update(merged, _pairs={}, activations=Kept(merged.get("activations") or {}))
-        for metric in step._engine.metrics.bound(whole)[1]:
-            if metric.name in merged["_counts"]:
-                merged["metrics"][metric.name] = metric.value(*merged["_counts"][metric.name])
-            elif metric.has_state and step.training and metric.name in merged["_samples"]:
-                merged["metrics"] |= metric.on_batch(merged["_samples"][metric.name])
-        if len(summaries) > 1 and _is_first(step):
+        whole = replaced(step)
+        _fill(whole, merged | {"activations": KeptValues(merged.get("activations") or {})})
+        for metric in self.parts.metrics.bound(whole)[1]:
+            if metric.name in merged["counts"]:
+                merged["metrics"][metric.name] = metric.value(*merged["counts"][metric.name])
+            elif metric.has_state and step.training and metric.name in merged["samples"]:
+                merged["metrics"] |= metric.on_batch(merged["samples"][metric.name])
+        if len(summaries) > 1 and self._is_first(step):
             whole.inputs = join_trees(every("inputs"))
             self._warn_of_mixing(whole)
         if all("copies" in summary for summary in summaries):
             merged["activations"] = join_trees(every("copies"))
         return merged
 
+    def _is_first(self, step: Step) -> bool:
+        """True until one split step has been looked over for what mixes rows."""
+        return step.training and "split" not in self.parts.warned
+
     def _warn_of_mixing(self, whole: Step) -> None:
         """Name what looks across rows, and so depends on how the batch was cut."""
-        engine = whole._engine
         mixing = [
             f"the layer {name!r} ({type(module).__name__})"
             for name, module in whole.model.named_modules()
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
         ][:3]
-        marks = self.trainer.marks()
-        for head in engine.objective.heads(whole) if not self.unforeseeable else ():
-            if isinstance(head.loss, Term) or head.loss.kind == "any":
-                if _differs_when_whole(head, whole):
-                    mixing.append(f"the loss {head.name!r}")
-        self.trainer.put_back(marks)
+        with self.state.trial(FORWARD):
+            for head in self.parts.heads(whole) if not self.own_masks else ():
+                if isinstance(head.loss, Term) or head.loss.kind == "any":
+                    if _differs_when_whole(head, whole):
+                        mixing.append(f"the loss {head.name!r}")
         if not mixing:
-            engine.warned.add("split")
-        engine.warn_once(
+            self.parts.warned.add("split")
+        self.parts.warned.warn_once(
             "split",
             f"This step's batch is split, and {' and '.join(mixing)} looks across rows, but sees "
             "only one piece at a time. The result will differ from that of the whole batch.",
@@ -327,21 +327,19 @@ class Split:
 
 def _batch_fields(step: Step) -> list[str]:
     """The fields that the feed filled, and those that a stage of the user's added."""
-    known = vars(Step)["__annotations__"]
-    own = [name for name in vars(step) if name not in known and not hasattr(Step, name)]
-    return [*FIELDS["feed"], *own]
+    return [*FED, *added_fields(step)]
 
 
 def _always_mixes(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm) and not module.track_running_stats
 
 
-def _is_first(step: Step) -> bool:
-    """Until one split step has been looked over for what mixes rows."""
-    return step.training and "split" not in step._engine.warned
+def _fill(step: Step, values: Summary) -> None:
+    for name, value in values.items():
+        setattr(step.details if name in DETAILS else step, name, value)
 
 
-def _differs_when_whole(head: Any, whole: Step) -> bool:
+def _differs_when_whole(head: Head, whole: Step) -> bool:
     state = torch.get_rng_state()
     try:
         with torch.no_grad():
@@ -354,14 +352,14 @@ def _differs_when_whole(head: Any, whole: Step) -> bool:
 
 
 def _if_rows(function: Any, piece: Step) -> Any:
-    return lambda tensor: function(tensor) if tensor.shape[:1] == (piece._rows,) else tensor
+    return lambda tensor: function(tensor) if tensor.shape[:1] == (piece.details.rows,) else tensor
 
 
-def _divisors(step: Step) -> dict[str, Any]:
+def _divisors(step: Step, parts: Parts) -> dict[str, Any]:
     with torch.no_grad():
         return {
             head.name: head.share(step, widen(step.losses[head.name])).divisor
-            for head in step._engine.objective.heads(step)
+            for head in parts.heads(step)
         }
 
 
@@ -370,8 +368,8 @@ def _add(parts: list[dict[str, Any]]) -> dict[str, Any]:
     return {name: sum(part.get(name, 0) for part in parts) for name in names}
 
 
-def _merge_shares(name: str, summaries: list[Summary]) -> Any:
-    shares = [summary["_shares"][name] for summary in summaries]
+def _merge_shares(name: str, summaries: list[Summary]) -> Share:
+    shares = [summary["shares"][name] for summary in summaries]
     shapes = [summary["shapes"][name] for summary in summaries]
     if len({shape[1:] for shape in shapes}) > 1:
         raise ValueError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,18 +12,21 @@ from torch import Tensor
 
 from labkit.data.batches import Batch, check_weights
 from labkit.data.trees import map_tree
-from labkit.engine.losses import Loss, Pair, Term
+from labkit.engine.losses import Loss, Term
+from labkit.engine.step import Pair
 from labkit.engine.patterns import check_number, listing, unknown
 from labkit.engine.schedules import Scheduled, value_at
 from labkit.engine.step import Step
 from labkit.engine.values import align, readable, widen
-from labkit.engine.weighting import REDUCTIONS, Share, balanced, divisor_of, effective_weights
+from labkit.engine.weighting import REDUCTIONS, balanced, divisor_of, effective_weights
+from labkit.engine.step import Share
 from labkit.runtime import kernels
 from labkit.runtime.class_weights import ClassWeights
 from labkit.runtime.losses import resolve_loss
 from labkit.runtime.pairs import as_mask, make_pair, unreduced
 from labkit.runtime.settings import Settings
 
+WarnOnce = Callable[[str, str], None]  # of a key and a message
 BARE = "output"  # the key of what was given once for all outputs, until their names are known
 
 
@@ -38,7 +42,7 @@ class Head:
         self._ones: Tensor | None = None
 
     def pair(self, step: Step) -> Pair:
-        pair = step._pairs.get(self.name)
+        pair = step.details.pairs.get(self.name)
         if pair is None:
             mask = step.masks.get(self.name)
             if isinstance(self.loss, Term):
@@ -46,7 +50,7 @@ class Head:
             else:
                 output, target = step.outputs[self.name], self._target(step)
                 pair = make_pair(self.loss, self.name, output, target, mask)
-            step._pairs[self.name] = pair
+            step.details.pairs[self.name] = pair
         return pair
 
     def losses(self, step: Step) -> Tensor:
@@ -59,11 +63,11 @@ class Head:
                 f"The term {self.name!r} must return a tensor, not a {type(values).__name__}."
             )
         if values.ndim == 0:
-            return values.expand(step._rows)
-        if step.inputs is not None and values.shape[0] != step._rows:
+            return values.expand(step.details.rows)
+        if step.inputs is not None and values.shape[0] != step.details.rows:
             raise ValueError(
                 f"The term {self.name!r} returned the shape {tuple(values.shape)}, but must return "
-                f"a value for each of the {step._rows} samples, or one batch mean."
+                f"a value for each of the {step.details.rows} samples, or one batch mean."
             )
         return values
 
@@ -95,10 +99,10 @@ class Head:
     def weigh(self, step: Step, edited: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The weight of each element of this head's losses, and the losses as one number."""
         losses = widen(step.losses[self.name])
-        share = step._shares[self.name] = self.share(step, losses, edited)
+        share = step.details.shares[self.name] = self.share(step, losses, edited)
         divisor = 1 if share.summed else share.divisor
-        if step._whole_divisors is not None:
-            divisor = step._whole_divisors[self.name]
+        if step.details.divisors is not None:
+            divisor = step.details.divisors[self.name]
         value = kernels.reduce(losses, share, divisor)
         if share.weights is not None:
             return share.weights.expand_as(losses), value
@@ -124,8 +128,10 @@ class Head:
 class Objective:
     """The losses of a lab. They are bound to the outputs once the model has named those."""
 
-    def __init__(self, settings: Settings, device: torch.device, dtype: torch.dtype) -> None:
-        self.settings, self.device, self.dtype = settings, device, dtype
+    def __init__(
+        self, settings: Settings, device: torch.device, dtype: torch.dtype, warn_once: WarnOnce
+    ) -> None:
+        self.settings, self.device, self.dtype, self.warn_once = settings, device, dtype, warn_once
         if settings.reduction not in REDUCTIONS:
             raise unknown("reduction", settings.reduction, REDUCTIONS)
         given = settings.loss
@@ -145,6 +151,7 @@ class Objective:
         self._targeted = [name for name in self.names if name not in self.terms] or [BARE]
         self._heads: dict[tuple[str, ...], list[Head]] = {}
         self.training_batches: Callable[[], Iterable[Batch]] = list  # for "balanced" to count
+        self.trial: Callable[[], AbstractContextManager[object]] = nullcontext
         self.balanced: dict[tuple[str, str], dict[int, float]] = {}
 
     def by_output(self, value: object, like: Mapping[str, object] | None = None) -> dict[str, Any]:
@@ -173,7 +180,7 @@ class Objective:
                 if name not in step.outputs and name not in self.names and name != BARE:
                     known = [*step.outputs, *self.terms]
                     raise unknown("output (for a mask or sample weight) called", name, known)
-        if step._rows == 1:
+        if step.details.rows == 1:
             for name, target in step.targets.items():
                 if _lost_its_row(step.outputs.get(name), target):
                     step.outputs[name] = step.outputs[name].unsqueeze(0)
@@ -189,16 +196,6 @@ class Objective:
         if names not in self._heads:
             self._heads[names] = self._bind(step.outputs)
         return self._heads[names]
-
-    def total(self, step: Step) -> Tensor:
-        """The sum over outputs of loss weight x output loss, plus the penalty."""
-        total = None
-        for name, value in step.output_losses.items():
-            weight = step._shares[name].loss_weight
-            value = value if weight == 1 else value * weight
-            total = value if total is None else total + value
-        assert total is not None
-        return total if step.penalty is step._engine.zero else total + step.penalty
 
     def survey(
         self, name: str, loss: Loss, like: Tensor, batches: Iterable[Batch]
@@ -220,12 +217,18 @@ class Objective:
 
     def _balance(self, name: str, loss: Loss, like: Tensor) -> dict[int, float]:
         if (name, loss.name) not in self.balanced:
-            pairs = self.survey(name, loss, like, self.training_batches())
-            self.balanced[name, loss.name] = balanced(loss, pairs)
+            with self.trial():  # a data set may draw random numbers as it is read
+                pairs = self.survey(name, loss, like, self.training_batches())
+                self.balanced[name, loss.name] = balanced(loss, pairs)
         return self.balanced[name, loss.name]
 
     def _resolve(self, loss: object) -> Loss | Term:
-        return loss if isinstance(loss, Term) else resolve_loss(loss, self.device, self.dtype)
+        if isinstance(loss, Term):
+            return loss
+        resolved = resolve_loss(loss, self.device, self.dtype)
+        if resolved.kind == "any":
+            resolved.trial = self.trial
+        return resolved
 
     def _bind(self, outputs: Mapping[str, object]) -> list[Head]:
         names, settings = list(outputs), self.settings

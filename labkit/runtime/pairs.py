@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from labkit.data.batches import check_mask
-from labkit.engine.losses import Loss, Pair
+from labkit.engine.losses import Loss
+from labkit.engine.step import Pair
 from labkit.engine.values import align, of_all_runs, readable, widen
 
 
@@ -185,7 +186,7 @@ def _is_harmless(target: Tensor, output: Tensor) -> Tensor:
 def _pads_target(loss: Loss, output: Tensor, target: Tensor) -> bool:
     """Whether a function wants targets [N] as [N, 1]. One that squeezes the output does not."""
     if loss.pads_target is None and target.numel() > 1:
-        with warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with warnings.catch_warnings(), torch.no_grad(), loss.trial(), torch.random.fork_rng([]):
             warnings.simplefilter("ignore")
             try:
                 shape = loss.function(output, target.unsqueeze(-1)).shape
@@ -228,7 +229,7 @@ def _meets_other_rows(loss: Loss, values: Tensor, output: Tensor, target: Tensor
     trailing = target.shape == output.shape[-target.ndim :] and values.shape == output.shape
     if not (column or trailing) or len(values) < 2 or not readable(values):
         return False
-    with warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with warnings.catch_warnings(), torch.no_grad(), loss.trial(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")
         stream = torch.get_rng_state()
         try:

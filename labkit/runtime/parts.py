@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,35 +11,48 @@ from torch import Tensor, nn
 from labkit.data.batches import Batch
 from labkit.engine.patterns import choose, listing
 from labkit.engine.schedules import value_at
-from labkit.engine.step import Step
-from labkit.engine.updater import Updater
+from labkit.engine.step import Change, Details, Step
+from labkit.engine.updater import Options, Updater
 from labkit.runtime.averages import Averages
+from labkit.runtime.explain import Explainer
 from labkit.runtime.flat import Flat
-from labkit.runtime.layout import MOST_CACHED, Layout
+from labkit.runtime.layout import MAX_CACHED, Layout
 from labkit.runtime.metrics import Metrics
 from labkit.runtime.objective import Objective
 from labkit.runtime.regularization import Regularization
 from labkit.runtime.settings import Settings
 
 
-class Engine:
-    """When a setting or the model's structure changes, a new engine takes over the old one's state.
+class Warned(set[str]):
+    """The keys of the warnings that a lab has given."""
 
+    def warn_once(self, key: str, message: str) -> None:
+        if key not in self:
+            self.add(key)
+            warnings.warn(message, stacklevel=2)
+
+
+class Parts:
+    """Answers what the stages ask, as `engine/parts.py` lists it.
+
+    When a setting or the model's structure changes, new parts take over the state of the old.
     So a change that turns out to be wrong leaves nothing half done.
     """
 
-    def __init__(self, model: nn.Module, settings: Settings, old: Engine | None = None) -> None:
+    def __init__(self, model: nn.Module, settings: Settings, old: Parts | None = None) -> None:
         self.model, self.settings = model, settings
         every = model.named_parameters(remove_duplicate=False)
         paths = {path: p for path, p in every if not nn.parameter.is_lazy(p)}
         names = {id(parameter): path for path, parameter in reversed(paths.items())}
         self.aliases = {path: names[id(parameter)] for path, parameter in paths.items()}
         self.parameters: dict[str, Tensor] = {name: paths[name] for name in self.aliases.values()}
+        self.differentiable = [p for p in self.parameters.values() if p.requires_grad]
         self.device, self.dtype = placement(model)
         self.zero = torch.zeros((), dtype=torch.promote_types(self.dtype, torch.float32))
-        self.one = torch.ones_like(self.zero)
+        self.warned: Warned = Warned() if old is None else old.warned
+        self.preflight_done = False
 
-        self.objective = Objective(settings, self.device, self.dtype)
+        self.objective = Objective(settings, self.device, self.dtype, self.warned.warn_once)
         self.metrics = Metrics(self.objective, settings.metrics, settings.weighted_metrics)
         self.updaters = settings.updaters()
         self.rate = next((u.lr for u in self.updaters.values() if u.lr is not None), None)
@@ -50,12 +61,15 @@ class Engine:
             settings.regularization, self.layout, self.aliases, self.zero
         )
         self.averages = Averages(settings.average, self.parameters, self.layout.members)
+        self._display = Explainer(settings, {n: b.updater for n, b in self.layout.block_of.items()})
 
-        self.reentrant: bool | None = None  # found out at the next backward
-        self.parents: list[weakref.ref[nn.Module]] = []  # the models that this was forked from
-        self.warned: set[str] = set()
-        self._phases: dict[Any, tuple[tuple[str, ...], tuple[Tensor, ...]]] = {}
-        self._options: dict[int, dict[str, Any]] = {
+        self.next_batch: Callable[[], Batch] = Batch
+        self.by_output, self.match_targets = self.objective.by_output, self.objective.rename
+        self.heads, self.measure = self.objective.heads, self.metrics.measure
+        self.gather, self.average = self.layout.gather, self.averages.update
+
+        self._phases: dict[object, dict[str, Tensor]] = {}
+        self._options: dict[int, Options] = {
             id(block.updater): block.updater._at(0, 0)
             for block in self.layout.blocks
             if not any(map(is_scheduled, block.updater.options.values()))
@@ -63,58 +77,75 @@ class Engine:
         if old is not None:
             self.layout.load_state_dict(old.layout.state_dict())
             self.averages.load_state_dict(old.averages.state_dict())
-            self.parents, self.warned = old.parents, old.warned
             self.objective.balanced = old.objective.balanced
 
     def new_step(
-        self, iteration: int, epoch: int, next_batch: Callable[[], Batch], training: bool = True
+        self,
+        iteration: int,
+        epoch: int,
+        batch: Batch | None = None,
+        training: bool = True,
+        changes: tuple[Change, ...] = (),
     ) -> Step:
+        """A step before its first stage. Without a `batch` it takes the data's next."""
         step = Step()
-        rate = value_at(self.rate, iteration, epoch)
-        vars(step).update(
-            stage=None,
-            iteration=iteration,
-            epoch=epoch,
-            training=training,
-            lr=rate,
-            model=self.model,
-            parameters=self.parameters,
-            _scheduled_lr=rate,
-            _engine=self,
-            _next_batch=next_batch,
-            _pairs={},
-            _shares={},
-            _counts={},
-            _samples={},
-        )
+        step.stage, step.iteration, step.epoch, step.training = None, iteration, epoch, training
+        step.lr = value_at(self.rate, iteration, epoch)
+        step.model, step.parameters = self.model, self.parameters
+        step.details = Details(self._display, step.lr, batch, changes)
         return step
 
-    def trained(self, step: Step) -> tuple[tuple[str, ...], tuple[Tensor, ...]]:
-        """The names and the parameters that train in this step."""
+    def penalty(self, step: Step) -> Tensor:
+        if not self.regularization.penalties:
+            return self.zero
+        return self.regularization.penalty(step, self.trained(step))
+
+    def trained(self, step: Step) -> dict[str, Tensor]:
         patterns = None
         if callable(self.settings.train_only):
             patterns = self.settings.train_only(step.iteration, step.epoch)
             patterns = tuple(patterns) if isinstance(patterns, (list, set)) else patterns
         if patterns not in self._phases:
-            if len(self._phases) > MOST_CACHED:
+            if len(self._phases) > MAX_CACHED:
                 self._phases.clear()
             chosen = choose("*" if patterns is None else patterns, self.aliases, "train_only")
-            names = tuple(name for name in self.layout.names if name in chosen)
-            self._phases[patterns] = names, tuple(self.parameters[name] for name in names)
+            names = (name for name in self.layout.names if name in chosen)
+            self._phases[patterns] = {name: self.parameters[name] for name in names}
         return self._phases[patterns]
 
-    def options(self, updater: Updater, step: Step) -> dict[str, Any]:
+    def clip(self, step: Step) -> Flat:
+        gradients, rule = self.flat(step, "gradients"), self.settings.clip
+        return gradients if rule is None else rule(gradients.copy_to("clipped"))
+
+    def regularize(self, step: Step) -> Flat:
+        return self.regularization.regularize(self.flat(step, "clipped"), step)
+
+    def update(self, step: Step) -> Flat:
+        gradients = self.flat(step, "regularized")
+        updates = self.layout.buffer("updates", gradients.names)
+        for block in self.layout.blocks:
+            block.update(gradients, updates, self.options(block.updater, step))
+        return updates
+
+    def decay(self, step: Step) -> Flat:
+        return self.regularization.decay(self.flat(step, "updates"), step, self.options)
+
+    def side_by_side(self, step: Step, field: str) -> tuple[list[Tensor], list[Tensor]]:
+        flat = self.flat(step, field)
+        return flat.parameters, flat.views
+
+    def options(self, updater: Updater, step: Step) -> Options:
         """An updater's options in this step. Writing to `step.lr` scales the rate of each."""
         options = self._options.get(id(updater))
         if options is None:
             options = updater._at(step.iteration, step.epoch)
             if options.get("lr", 0) < -1e-12:
-                self.warn_once(
+                self.warned.warn_once(
                     "negative rate",
                     f"The schedule gives the rate {options['lr']:g} at step {step.iteration}, so "
                     "training now climbs the loss. End the schedule at 0, as with max(0, ...).",
                 )
-        scheduled = vars(step)["_scheduled_lr"]
+        scheduled = step.details.scheduled_lr
         if step.lr != scheduled and "lr" in options:
             ratio = options["lr"] / scheduled if scheduled else 1
             return {**options, "lr": ratio * float(step.lr or 0)}
@@ -127,16 +158,6 @@ class Engine:
             value = self.layout.adopt(field, value, self.parameters)
             setattr(step, field, value)
         return value
-
-    def strangers(self) -> dict[int, str]:
-        models = [model for parent in self.parents if (model := parent()) is not None]
-        own = {id(parameter) for parameter in self.parameters.values()}
-        return {id(p): name for m in models for name, p in m.named_parameters() if id(p) not in own}
-
-    def warn_once(self, key: str, message: str) -> None:
-        if key not in self.warned:
-            self.warned.add(key)
-            warnings.warn(message, stacklevel=2)
 
     def _assign_updaters(self) -> dict[str, Updater]:
         train_only = self.settings.train_only
@@ -166,5 +187,5 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     return tensors[0].device if tensors else torch.device("cpu"), (*floats, torch.float32)[0]
 
 
-def is_scheduled(option: Any) -> bool:
+def is_scheduled(option: object) -> bool:
     return callable(option) or isinstance(option, tuple) and any(map(callable, option))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from labkit.engine.values import no_grad, widen
 from labkit.runtime.blocks import Block
 from labkit.runtime.flat import Flat
 from labkit.runtime.kernels import add_penalty
-from labkit.runtime.layout import MOST_CACHED, Layout
+from labkit.runtime.layout import MAX_CACHED, Layout
 
 Chosen = tuple[Block, list[Tensor], list[Tensor]]  # views in a flat buffer, and their parameters
 
@@ -41,16 +41,15 @@ class Regularization:
                 self.penalties.append((part, names))
         self._chosen: dict[tuple[int, tuple[str, ...], int], list[Chosen]] = {}
 
-    def penalty(self, step: Step, trained: Sequence[str]) -> Tensor:
+    def penalty(self, step: Step, trained: Iterable[str]) -> Tensor:
         """The reported penalty. It has no graph: `regularize` adds its gradient by formula."""
         total = self.zero
-        if self.penalties:
-            for part, names in self.penalties:
-                chosen = [step.parameters[name] for name in trained if name in names]
-                k = value_at(part.coefficient, step.iteration, step.epoch)
-                if chosen and k:
-                    with no_grad():
-                        total = add_penalty(total, part, list(map(widen, chosen)), k)
+        for part, names in self.penalties:
+            chosen = [step.parameters[name] for name in trained if name in names]
+            k = value_at(part.coefficient, step.iteration, step.epoch)
+            if chosen and k:
+                with no_grad():
+                    total = add_penalty(total, part, list(map(widen, chosen)), k)
         return total
 
     def regularize(self, gradients: Flat, step: Step) -> Flat:
@@ -83,7 +82,7 @@ class Regularization:
         """For each block, the views and the parameters that are both chosen and in this step."""
         key = (id(flat.buffers), flat.names, id(names))
         if key not in self._chosen:
-            if len(self._chosen) > MOST_CACHED:
+            if len(self._chosen) > MAX_CACHED:
                 self._chosen.clear()
             self._chosen[key] = [
                 (block, [flat[m.name] for m in members], [m.parameter for m in members])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from types import UnionType
@@ -18,10 +18,16 @@ from labkit.engine.clipping import ClipRule
 from labkit.engine.patterns import Patterns, check_number, unknown
 from labkit.engine.regularizers import Regularizer
 from labkit.engine.schedules import Scaled, Scheduled, base_of, has_base
-from labkit.engine.stages import STAGES, Stage
+from labkit.engine.step import Stage
+from labkit.runtime.built_in_stages import BUILT_IN_STAGES
 from labkit.engine.updater import Updater
 from labkit.engine.updaters import Adam
+from labkit.engine.formula import is_built_in
+from labkit.runtime.attributes import has_state_dict, is_plain
+from labkit.runtime.metric_objects import is_stateful
 from labkit.runtime.peaks import peak_of
+
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +51,7 @@ class Settings:
     batch_size: int | None = None
     seed: int = 0
     lr: Scheduled | None = None  # kept apart from the updaters, so that 0 loses no ratio
-    stages: tuple[tuple[str, Stage], ...] = tuple(STAGES.items())
+    stages: tuple[tuple[str, Stage], ...] = tuple(BUILT_IN_STAGES.items())
 
     def __post_init__(self) -> None:
         for updater in self.given_updaters().values():
@@ -59,6 +65,8 @@ class Settings:
                 whole_number(getattr(self, name), name, minimum)
         if whole_number(self.seed, "seed", 0) >= 2**64:
             raise ValueError(f"seed must be below 2**64, as torch needs it, not {self.seed}.")
+        if self.precision not in (None, *PRECISIONS):
+            raise unknown("precision", self.precision, PRECISIONS)
         if self.lr is not None:
             check_number(self.lr, "lr")
             if self._first_rate() is None:
@@ -106,6 +114,20 @@ class Settings:
             names += ["loss_weights"] * (_keys(self.loss_weights) != _keys(other.loss_weights))
         return any(getattr(self, name) is not getattr(other, name) for name in names)
 
+    def checks_like(self, other: Settings) -> bool:
+        """Whether what a first step found out about the data under the others still holds."""
+        return not self.differs_in_objective(other) and self.stages is other.stages
+
+    @property
+    def custom_stages(self) -> frozenset[str]:
+        """The names of the stages that are the user's."""
+        return frozenset(n for n, stage in self.stages if BUILT_IN_STAGES.get(n) is not stage)
+
+    def user_objects(self) -> dict[str, object]:
+        """The objects of the user's in these settings, which may hold state, by place."""
+        fields = vars(self) | {"stages": dict(self.stages)}
+        return dict(found for name in fields for found in _user_objects(fields[name], name))
+
     def given_updaters(self) -> Mapping[Patterns, Updater]:
         return self.updater if isinstance(self.updater, Mapping) else {"*": self.updater}
 
@@ -121,6 +143,17 @@ class Settings:
 
     def _first_rate(self) -> Scheduled | None:
         return next((u.lr for u in self.given_updaters().values() if u.lr is not None), None)
+
+
+def _user_objects(value: Any, place: str) -> Iterator[tuple[str, object]]:
+    if is_built_in(value) or isinstance(value, Updater):
+        value = value._saved() if isinstance(value, Updater) else vars(value)
+    if isinstance(value, (dict, list, tuple)):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _user_objects(part, f"{place}.{key}")
+    elif not is_stateful(value) and not type(value).__module__.startswith("torch.nn.modules.loss"):
+        if is_plain(value) or has_state_dict(value):
+            yield place, value
 
 
 def _keys(value: object) -> set[str] | int:

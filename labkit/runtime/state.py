@@ -1,61 +1,98 @@
-"""Everything that decides what the next step does, and the copying and restoring of it."""
+"""`TrainState`: everything that decides the next step, and the only way to copy it."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
-from labkit.data.batches import Batch, take_rows
-from labkit.data.cursors import Cursor, RowCursor, open_cursor
+from labkit.data import loaders
+from labkit.data.cursors import Cursor, RowCursor, SourceState, open_cursor
 from labkit.data.data import Data
-from labkit.data.streams import Streams
+from labkit.data.streams import Streams, derive_seed
 from labkit.engine.model import call_model
-from labkit.engine.stages import STAGES, Stage
-from labkit.engine.step import Step
-from labkit.engine.updater import Updater
-from labkit.runtime import preflight
-from labkit.runtime.custom_stages import adapt
-from labkit.runtime.evaluation import evaluate
-from labkit.runtime.finite import check_gradient, check_parameters
-from labkit.runtime.interrupts import Interrupts
-from labkit.runtime.micro_batches import Split
-from labkit.runtime.model_state import Keeper, ModelParts, copy_of, with_gradients
-from labkit.runtime.parts import Engine, placement
+from labkit.runtime import data_checks
+from labkit.runtime.model_tensors import FrozenParameters, ModelTensors, Values, with_gradients
+from labkit.runtime.objects import DATA, MODEL, Entries, Objects
+from labkit.runtime.parts import Parts, placement
+from labkit.runtime.precision import LossScale
 from labkit.runtime.settings import Settings
-from labkit.runtime.tally import Figures, Row, Tally, figures_of, read_all
+from labkit.runtime.tally import Report, Tally
 
-State = dict[str, Any]
-LARGEST_BACKUP = 2**28
+State = dict[str, Any]  # a copy, by the names of its parts
+
+# The parts of the state, by what changes them.
+LIGHT = ("buffers", "frozen parameters", "cursor", "objects", "streams")  # cheap, and change early
+FORWARD = (*LIGHT, "parameters")  # a forward pass may write to any parameter
+STEP = (*FORWARD, "updater", "averages")
+EVERYTHING = (*STEP, "iteration", "epoch", "tally", "settings", "frozen", "evaluating")
+
+MAX_SMALL_BYTES = 2**28  # of the copies that may be made for each step
 
 
-class Trainer:
-    """Subclasses add precision and workers, by wrapping stages in `extend` and `split`."""
+class TrainState:
+    """The model, the parts built from the settings, the place in the data, and the user's objects.
 
-    engine: Engine
+    `copy` and `restore` work on any choice of its named parts, and `trial` does both.
+    """
+
+    parts: Parts
     settings: Settings
 
-    def __init__(self, model: nn.Module, data: Data | None, settings: Settings) -> None:
-        self.model, self.data = model, data
+    def __init__(
+        self, model: nn.Module, data: Data | None, seed: int, objects: Objects | None = None
+    ) -> None:
+        self.model = model
         self.iteration = self.epoch = 0
-        self.cursor = open_cursor(data)
-        self.streams = Streams(settings.seed, placement(model)[0])
-        self.interrupts = Interrupts()
+        self.streams = Streams(seed, placement(model)[0])
         self.tally = Tally()
-        self.pending: list[Figures] = []  # of steps that an accelerator may still be working on
-        self.evaluation_cursors: dict[int, Any] = {}
-        self.parts = ModelParts(model)
-        self._fewest_rows: dict[Any, int] = {}
-        self.cursor.seed = settings.seed
+        self.pending: list[Report] = []  # of the steps that the tally has yet to count
+        self.tensors = ModelTensors(model)
+        self.frozen = FrozenParameters(0)
+        self.objects = objects or Objects()
+        self.loss_scale = LossScale()
+        self.added: dict[str, object] = {}  # by address, what is tracked, and callbacks
+        self.parents: list[weakref.ref[nn.Module]] = []  # the models that this was forked from
+        self.fewest_rows: dict[tuple[nn.Module, ...], int] = {}  # that these batch norms take
+        self.parameters_are_finite = False  # as far as is known
+        self.use_data(data)
+        self.cursor.seed = seed
+
+    def start(self, settings: Settings) -> None:
+        """Give lazy layers their shapes, by one forward pass, and take up the first settings."""
         with self.active():
-            self._materialize()
+            if any(map(nn.parameter.is_lazy, self.model.parameters())):
+                self.cursor.device, self.cursor.dtype = placement(self.model)
+                self.model.eval()
+                with torch.no_grad():
+                    call_model(self.model, self.cursor.batch().x)
+                self.tensors.set_modes(self.seen.modes)
             self.configure(settings)
             self.stamp()
+
+    def use_data(self, data: Data | None) -> None:
+        self.data, self.cursor = data, open_cursor(data)
+        self.cursor.source = _DataState(self.objects)
+        self._validation: tuple[Data, Cursor] | None = None
+
+    def cursor_for(self, data: Data | None) -> Cursor:
+        """A cursor for reading. That of the validation data is kept, with its arrays in place."""
+        if data is not None and self.data is not None and data is self.data.validation:
+            if self._validation is None or self._validation[0] is not data:
+                self._validation = data, open_cursor(data)
+            cursor = self._validation[1]
+            cursor.forget()
+        else:
+            cursor = open_cursor(data)
+        cursor.device, cursor.dtype = self.parts.device, self.parts.dtype
+        return cursor
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -63,279 +100,190 @@ class Trainer:
         resting = not any(module.training for module in self.model.modules())
         if resting:
             self.model.train()
-        self.seen = ModelParts(self.model)
-        self.cursor.forget()
+        self.seen = ModelTensors(self.model)
         try:
-            with self.streams, with_gradients():
+            self.cursor.forget()
+            with self.streams, with_gradients(), self.objects.borrowed():
                 yield
         finally:
             self.seen.set_modes(self.seen.modes)
             if resting:
                 self.model.eval()
 
-    def configure(self, settings: Settings) -> None:
-        """Build the engine and the plan for these settings, and for the model as it is now."""
-        old: Engine | None = vars(self).get("engine")
-        if settings.batch_size is not None and not isinstance(self.cursor, RowCursor):
-            raise ValueError("The loader makes the batches here, so batch_size cannot be set.")
-        class_weight = preflight.with_class_numbers(settings.class_weight, self.data)
-        engine = Engine(self.model, dataclasses.replace(settings, class_weight=class_weight), old)
-        engine.objective.training_batches = lambda: preflight.all_targets(self.data, self.cursor)
-        self.check(settings, engine)
-        if self.data is not None:
-            self.data._check_losses(engine.objective.kinds())
+    @contextmanager
+    def evaluating(self, averaged: bool) -> Iterator[None]:
+        """Eval mode, no gradients, and a random stream that is the same every time."""
+        modes = {name: module.training for name, module in self.tensors.modules.items()}
+        streams = Streams(derive_seed("evaluation", self.settings.seed), self.parts.device)
+        try:
+            with streams, self.parts.averages.in_place() if averaged else nullcontext():
+                with torch.no_grad():
+                    self.model.eval()
+                    yield
+        finally:
+            self.model.train(modes[""])
+            self.tensors.set_modes(modes)
 
-        if old is not None and (settings.seed, engine.device) != (self.settings.seed, old.device):
-            self._renew_streams(settings.seed, engine.device)
-        self.engine, self.settings = engine, settings
-        self.parts = self.seen = ModelParts(self.model)
+    def configure(self, settings: Settings) -> None:
+        """Build the parts for these settings, and for the model as it is now."""
+        old: Parts | None = getattr(self, "parts", None)
         cursor = self.cursor
-        cursor.device, cursor.dtype, cursor.seed = engine.device, engine.dtype, settings.seed
-        cursor.batch_size = settings.batch_size
-        self.on_cpu = engine.device.type == "cpu"
+        if settings.batch_size is not None and not isinstance(cursor, RowCursor):
+            raise ValueError("The loader makes the batches here, so batch_size cannot be set.")
+        class_weight = data_checks.with_class_numbers(settings.class_weight, self.data)
+        parts = Parts(self.model, dataclasses.replace(settings, class_weight=class_weight), old)
+        parts.next_batch = cursor.batch
+        parts.objective.training_batches = lambda: data_checks.all_targets(self.data, cursor)
+        parts.objective.trial = functools.partial(self.trial, LIGHT)
+        if self.data is not None:
+            self.data._check_losses(parts.objective.kinds())
+
+        tensors = ModelTensors(self.model)
+        if old is not None:
+            if (settings.seed, parts.device) != (self.settings.seed, old.device):
+                self.streams.move(parts.device, settings.seed)
+            if settings.seed != self.settings.seed:
+                self.streams.set(Streams(settings.seed, parts.device).get())
+            if tensors.structure == self.tensors.structure and settings.checks_like(self.settings):
+                parts.preflight_done = old.preflight_done
+        self.parts, self.settings, self.tensors, self.seen = parts, settings, tensors, tensors
+        self.on_cpu, self.parameters_are_finite = parts.device.type == "cpu", False
         default = 1 if self.on_cpu else 50
         self.check_every = default if settings.check_every is None else settings.check_every
-        self.unchecked = self.unproven = True  # the data, and that the parameters are finite
-        self.custom = {name for name, stage in settings.stages if STAGES.get(name) is not stage}
-        self.plan_stages()
+        cursor.device, cursor.dtype, cursor.seed = parts.device, parts.dtype, settings.seed
+        cursor.batch_size = settings.batch_size
         cursor.forget()
-        cursor.fewest_rows = self._find_fewest_rows()
+        self.frozen.keep(tensors.parameters, parts.layout.members)
+        self.find_roots()
 
-    def check(self, settings: Settings, engine: Engine) -> None:
-        """Refuse settings that a subclass cannot honour, before anything has changed."""
-
-    def extend(self, stages: dict[str, Stage]) -> dict[str, Stage]:
-        return stages
-
-    def split(self, stages: dict[str, Stage]) -> dict[str, Stage]:
-        return stages if self.settings.micro_batch is None else Split(self, stages).stages
-
-    def evaluation_batches(self, cursor: Cursor, together: bool) -> Iterator[Batch]:
-        return cursor.every_batch()
-
-    def advance_data(self, step: Step) -> bool:
-        return "inputs" in vars(step) and self.cursor.advance()
-
-    @property
-    def splits(self) -> bool:
-        return self.settings.micro_batch is not None
+    def find_roots(self) -> None:
+        """Point `objects` at all that the lab was given."""
+        modules = self.tensors.modules
+        roots: dict[str, object] = {f"{MODEL}.{n}".rstrip("."): m for n, m in modules.items()}
+        foreign: list[object] = [torch.default_generator]
+        validation = self.data and self.data.validation
+        for address, data in ((DATA, self.data), (f"{DATA}.validation", validation)):
+            source = data and (data._loader if data._dataset is None else data._dataset)
+            if source is not None and type(source) not in (list, tuple, TensorDataset):
+                roots[address] = source
+                foreign += loaders.generators(data and data._loader)  # the cursor has those
+        roots |= self.settings.user_objects() | self.added
+        if self.settings.precision == "fp16":
+            roots["loss scale"] = self.loss_scale
+        self.objects.device = self.parts.device
+        self.objects.set_roots(roots, modules.values(), self.tensors.parameters, foreign)
 
     @property
     def is_small(self) -> bool:
-        return 4 * sum(p.nbytes for p in self.parts.parameters.values()) <= LARGEST_BACKUP
-
-    def plan_stages(self) -> None:
-        given = dict(self.settings.stages)
-        stages = {n: adapt(n, stage) if n in self.custom else stage for n, stage in given.items()}
-        stages["loss"] = self._with_preflight(stages["loss"])
-        stages = self.split(self.extend(stages))
-        self.names = names = list(stages)
-        self.update_at = names.index("update")
-        stages["update"] = self._held(stages["update"])
-        stages[names[-1]] = self._then_checked(stages[names[-1]])
-        self.plan = list(stages.items())
-
-        members = self.engine.layout.members.values()
-        self.narrow = any(member.parameter.dtype.itemsize < 4 for member in members)
-        late = self.custom & set(names[self.update_at :])
-        own_rule = any(type(block.updater) is Updater for block in self.engine.layout.blocks)
-        # Otherwise a failure after the update has begun is rare, and is undone by replay.
-        self.backs_up = self.is_small and bool(late or own_rule or not self.cursor.replayable)
-        self.keepers = self.parts.keepers() | self.stage_keepers(given)
-
-    def stage_keepers(self, stages: Mapping[str, Any]) -> dict[str, Keeper]:
-        return {
-            name: (stage.state_dict, stage.load_state_dict)
-            for name, stage in stages.items()
-            if hasattr(stage, "state_dict") and hasattr(stage, "load_state_dict")
-        }
-
-    # Noticing what the user did between calls.
+        """Whether the whole state may be copied for each step."""
+        members = self.parts.layout.members.values()
+        return 4 * sum(member.parameter.nbytes for member in members) <= MAX_SMALL_BYTES
 
     def stamp(self) -> None:
-        self.digests = self.parts.digests()
+        """Note how the model is left at the end of a call, to notice what the user does to it."""
+        self.digests = self.tensors.digests()
 
     def differences(self) -> tuple[bool, list[str]]:
         """Whether the structure or a mode changed since `stamp`, and which tensors did."""
-        seen, parts = self.seen, self.parts
+        seen, known = self.seen, self.tensors
         changed = [n for n, digest in seen.digests().items() if self.digests.get(n) != digest]
-        return (seen.structure, seen.modes) != (parts.structure, parts.modes), changed
+        return (seen.structure, seen.modes) != (known.structure, known.modes), changed
 
-    # Ending a step.
-
-    def finish(self, step: Step) -> bool:
-        """Count a step that has walked all its stages, and tell whether it ended an epoch."""
-        self.pending.append(figures_of(step, bool(self.custom or step._changes)))
-        if step._samples:
-            self.tally.feed(step)
-        self.iteration += 1
-        return self.advance_data(step)
-
-    def settle(self) -> list[tuple[Figures, Row]]:
-        pending, self.pending = self.pending, []
-        return [(f, self.tally.add(f)) for f in (pending if self.on_cpu else read_all(pending))]
-
-    def close_epoch(self) -> Tally:
-        tally, self.tally = self.tally, Tally()
-        self.epoch += 1
-        return tally
-
-    # Copies of the state: what a step changes before its update, what after, and all of it.
-
-    def marks(self, hasty: bool = False) -> tuple[Any, ...]:
-        buffers = self.parts.copy_buffers() if self.parts.slots else {}
-        streams = self.streams.guess() if hasty else self.streams.get()
-        return streams, buffers, self.kept() if self.keepers else {}
-
-    def put_back(self, marks: tuple[Any, ...]) -> None:
-        self.streams.set(marks[0])
-        self.parts.put(marks[1])
-        self.load_kept(marks[2])
-
-    def kept(self) -> State:
-        return {name: copy.deepcopy(get()) for name, (get, _) in self.keepers.items()}
-
-    def load_kept(self, states: State) -> None:
-        for name, (_, load) in self.keepers.items():
-            if name in states:
-                load(copy.deepcopy(states[name]))
-
-    def backup(self, hold: Callable[[str, Tensor], Any] | None = None) -> State:
-        """`hold` may give a shared copy or a checksum for a parameter that does not train."""
-        members = self.engine.layout.members
-        return {
-            "parameters": {
-                name: copy_of(parameter)
-                if hold is None or name in members
-                else hold(name, parameter)
-                for name, parameter in self.parts.parameters.items()
-            },
-            "updater": self.engine.layout.state_dict(),
-            "averages": self.engine.averages.state_dict(),
+    def copy(self, names: Collection[str] = EVERYTHING, quick: bool = False) -> State:
+        """A copy of these parts. A quick one trusts large values that no step has yet changed."""
+        tensors, parts = self.tensors, self.parts
+        getters: dict[str, Callable[[], Any]] = {
+            "parameters": lambda: self._copy_parameters(quick),
+            "frozen parameters": lambda: self._copy_frozen(quick),
+            "buffers": tensors.copy_buffers,
+            "updater": parts.layout.state_dict,
+            "averages": parts.averages.state_dict,
+            "cursor": self.cursor.state_dict,
+            "objects": lambda: self.objects.copy(quick),
+            "known objects": lambda: self.objects.copy(quick),
+            "streams": self.streams.state_dict,
+            "tally": self.tally.state_dict,
+            "iteration": lambda: self.iteration,
+            "epoch": lambda: self.epoch,
+            "settings": lambda: self.settings,
+            "frozen": lambda: [n for n, p in tensors.parameters.items() if not p.requires_grad],
+            "evaluating": lambda: [name for name, mode in tensors.modes.items() if not mode],
         }
+        assert not (self.pending and "tally" in names)
+        covered = "frozen parameters" if "parameters" in names else None
+        return {name: getters[name]() for name in names if name != covered}
 
-    def load_backup(self, state: State) -> None:
-        self.parts.put({n: v for n, v in state["parameters"].items() if isinstance(v, Tensor)})
-        self.engine.layout.load_state_dict(state["updater"])
-        self.engine.averages.load_state_dict(state["averages"])
-        self.unproven = True
-
-    def capture(self, hold: Callable[[str, Tensor], Any] | None = None) -> State:
-        assert not self.pending
-        return self.backup(hold) | {
-            "iteration": self.iteration,
-            "epoch": self.epoch,
-            "settings": self.settings,
-            "buffers": self.parts.copy_buffers(),
-            "frozen": [n for n, p in self.parts.parameters.items() if not p.requires_grad],
-            "evaluating": [name for name, mode in self.parts.modes.items() if not mode],
-            "kept": self.kept(),
-            "cursor": self.cursor.state_dict(),
-            "streams": self.streams.state_dict(),
-            "tally": self.tally.state_dict(),
+    def restore(self, copy: State, quick: bool = False) -> None:
+        """Write back the parts that a copy holds."""
+        if "settings" in copy:
+            self._restore_setup(copy)
+        setters: dict[str, Callable[[Any], object]] = {
+            "parameters": lambda values: self._put_parameters(values, quick),
+            "frozen parameters": lambda values: self._put_parameters(values, quick),
+            "buffers": self.tensors.put_buffers,
+            "updater": self.parts.layout.load_state_dict,
+            "averages": self.parts.averages.load_state_dict,
+            "cursor": self.cursor.load_state_dict,
+            "objects": lambda entries: self.objects.restore(entries, quick),
+            "known objects": lambda entries: self.objects.restore_known(entries, quick),
+            "streams": self.streams.load_state_dict,
         }
+        for name, put in setters.items():
+            if name in copy:
+                put(copy[name])
+        if "tally" in copy:
+            self.tally, self.pending = Tally(copy["tally"]), []
+            self.iteration, self.epoch = copy["iteration"], copy["epoch"]
 
-    def restore(self, state: State) -> None:
-        parts, frozen, evaluating = self.parts, set(state["frozen"]), set(state["evaluating"])
-        values = {n: v for n, v in state["parameters"].items() if isinstance(v, Tensor)}
-        parts.put({n: v for n, v in values.items() if v.dtype != parts.parameters[n].dtype})
-        parts.put({n: v for n, v in state["buffers"].items() if n in parts.slots})
-        for name, parameter in parts.parameters.items():
+    @contextmanager
+    def trial(self, names: Collection[str] = EVERYTHING, quick: bool = False) -> Iterator[State]:
+        """Whatever is done to these parts inside is undone at the end."""
+        copy = self.copy(names, quick)
+        with self.objects.pinned():
+            try:
+                yield copy
+            finally:
+                self.restore(copy, quick)
+
+    def _copy_parameters(self, quick: bool) -> Values:
+        frozen, parameters = self._copy_frozen(quick), self.tensors.parameters
+        return {n: frozen[n] if n in frozen else p.detach().clone() for n, p in parameters.items()}
+
+    def _copy_frozen(self, quick: bool) -> Values:
+        members, parameters = self.parts.layout.members, self.tensors.parameters
+        if len(members) == len(parameters):
+            return {}
+        return self.frozen.copy({n: p for n, p in parameters.items() if n not in members}, quick)
+
+    def _put_parameters(self, values: Values, quick: bool) -> None:
+        if values:
+            self.tensors.put(self.frozen.to_write(self.tensors.parameters, values, quick))
+            self.parameters_are_finite = False
+
+    def _restore_setup(self, copy: State) -> None:
+        """Put back what the parts are built from: the settings, dtypes, modes, and what trains."""
+        tensors, frozen, evaluating = self.tensors, set(copy["frozen"]), set(copy["evaluating"])
+        values = {n: v for n, v in copy.get("parameters", {}).items() if isinstance(v, Tensor)}
+        tensors.put({n: v for n, v in values.items() if v.dtype != tensors.parameters[n].dtype})
+        for name, parameter in tensors.parameters.items():
             if parameter.requires_grad == (name in frozen):
                 parameter.requires_grad_(name not in frozen)
-        parts.set_modes({name: name not in evaluating for name in parts.modules})
-        now = ModelParts(self.model)
-        moved = (now.structure, now.modes) != (parts.structure, parts.modes)
-        if moved or state["settings"] is not self.settings:
-            self.configure(state["settings"])
-        self.load_backup(state)
-        self.load_kept(state["kept"])
-        self.cursor.load_state_dict(state["cursor"])
-        self.streams.load_state_dict(state["streams"])
-        self.iteration, self.epoch = state["iteration"], state["epoch"]
-        self.tally, self.pending = Tally(state["tally"]), []
+        tensors.set_modes({name: name not in evaluating for name in tensors.modules})
+        now = ModelTensors(self.model)
+        changed = (now.structure, now.modes) != (tensors.structure, tensors.modes)
+        if changed or copy["settings"] is not self.settings:
+            self.configure(copy["settings"])
 
-    def _with_preflight(self, loss: Stage) -> Stage:
-        def stage(step: Step) -> None:
-            loss(step)
-            if self.unchecked and step.training:
-                untouched = not self.custom & set(self.names[: self.names.index("weight")])
-                if self.iteration == 0:
-                    self._refuse_a_lone_row(step)
-                preflight.check_outputs(step, self.data, untouched and not step._changes)
-                if (
-                    self.data
-                    and self.iteration == 0
-                    and preflight.validation_looks_different(self.data)
-                ):
-                    evaluate(self, self.data.validation, averaged=False)
-                self.unchecked = False
 
-        return stage
+class _DataState(SourceState):
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
 
-    def _held(self, update: Stage) -> Stage:
-        def stage(step: Step) -> None:
-            if step._checked:
-                check_gradient(step)
-            self.interrupts.open = False
-            vars(step)["_updating"] = True
-            update(step)
+    def exists(self) -> bool:
+        return any(address.startswith(DATA) for address, _ in self._objects.initial)
 
-        return stage
+    def copy(self) -> Entries:
+        return self._objects.copy(quick=True, root=DATA)
 
-    def _then_checked(self, last: Stage) -> Stage:
-        def stage(step: Step) -> None:
-            last(step)
-            doubt = self.unproven or self.narrow or self.custom or step._changes
-            self.unproven = True
-            if step._checked:
-                check_parameters(step, shortcut=not doubt)
-                self.unproven = False
-
-        return stage
-
-    def _materialize(self) -> None:
-        """Lazy layers get their shapes from one forward pass."""
-        if any(map(nn.parameter.is_lazy, self.model.parameters())):
-            self.cursor.device, self.cursor.dtype = placement(self.model)
-            self.model.eval()
-            with torch.no_grad():
-                call_model(self.model, self.cursor.batch().x)
-            self.seen.set_modes(self.seen.modes)
-
-    def _find_fewest_rows(self) -> int:
-        cursor, norms = self.cursor, tuple(preflight.training_norms(self.model).values())
-        if not norms or not isinstance(cursor, RowCursor):
-            return 1
-        lone = 1 in (
-            cursor.size % cursor.batch_size,
-            (cursor.size - cursor.offset) % cursor.batch_size,
-        )
-        if norms not in self._fewest_rows and (lone or self.splits):
-            marks = self.marks()
-            batch = cursor.batch()
-            row = batch._replace(x=take_rows(batch.x, slice(1), len(batch.indices)))  # type: ignore[arg-type]
-            self._fewest_rows = {norms: 2 if preflight.needs_two_rows(self.model, row) else 1}
-            self.put_back(marks)
-        return self._fewest_rows.get(norms, 1)
-
-    def _refuse_a_lone_row(self, step: Step) -> None:
-        """A loader's last batch cannot be joined to the one before, as that of arrays is."""
-        norms = preflight.training_norms(self.model)
-        if norms and step._rows > 1 and preflight.ends_in_one_row(self.data):
-            marks = self.marks()
-            row = Batch(take_rows(step.inputs, slice(1), step._rows))
-            refuses = preflight.needs_two_rows(self.model, row)
-            self.put_back(marks)
-            if refuses:
-                name, norm = next(iter(norms.items()))
-                raise ValueError(
-                    f"The loader's last batch has one row, and the layer {name!r} "
-                    f"({type(norm).__name__}) needs two. Give the DataLoader drop_last=True, or "
-                    "another batch_size."
-                )
-
-    def _renew_streams(self, seed: int, device: torch.device) -> None:
-        self.streams.move(device, seed)
-        if seed != self.settings.seed:
-            self.streams.set(Streams(seed, device).get())
+    def restore(self, copy: Entries) -> None:
+        self._objects.restore(copy, quick=True, root=DATA)

@@ -1,4 +1,4 @@
-"""Figures over an epoch or an evaluation: numerators and divisors add up, and are divided last."""
+"""Metrics over an epoch or an evaluation: numerators and divisors add up, and are divided last."""
 
 from __future__ import annotations
 
@@ -6,17 +6,19 @@ import copy
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from labkit.data.trees import join_trees, leaves, map_tree
-from labkit.engine.step import Step
+from labkit.engine.step import Step, has
+from labkit.runtime.metrics import Metric
+from labkit.runtime.objects import TRACKED, Entries, Objects
+from labkit.runtime.parts import Parts
 
 Row = dict[str, float]
 
 
-class Figures(NamedTuple):
+class Report(NamedTuple):
     """What one step reports. On an accelerator these stay tensors until `read_all`."""
 
     loss: Any
@@ -26,30 +28,30 @@ class Figures(NamedTuple):
     outputs: list[tuple[Any, ...]]  # name, column, value, divisor, is a sum, loss weight
     counts: dict[str, tuple[Any, Any]]
     values: dict[str, Any]
-    metrics: list[Any]
+    metrics: list[Metric]
     altered: bool  # the user's code may have made the loss other than the sum of its parts
 
 
-def figures_of(step: Step, altered: bool) -> Figures:
-    if "loss" not in vars(step):  # a step from given gradients
-        return Figures(None, None, 0, step.lr, [], {}, {}, [], False)
-    engine, loss = step._engine, step.loss.detach()
-    columns, metrics = engine.metrics.bound(step)
+def report_of(step: Step, parts: Parts, altered: bool) -> Report:
+    if not has(step, "loss"):  # a step from given gradients
+        return Report(None, None, 0, step.lr, [], {}, {}, [], False)
+    loss = step.loss.detach()
+    columns, metrics = parts.metrics.bound(step)
     outputs = []
-    for name, share in step._shares.items():
+    for name, share in step.details.shares.items():
         value, divisor = step.output_losses[name], share.divisor
         value = loss if value is step.loss else value.detach()
         divisor = divisor.detach() if isinstance(divisor, Tensor) else divisor
         outputs.append((name, columns.get(name), value, divisor, share.summed, share.loss_weight))
-    penalty = step.penalty.detach() if engine.regularization.penalties else None
+    penalty = step.penalty.detach() if parts.regularization.penalties else None
     values = map_tree(Tensor.detach, step.metrics) if altered else step.metrics
-    return Figures(
-        loss, penalty, step._rows, step.lr, outputs, step._counts, values, metrics, altered
+    return Report(
+        loss, penalty, step.details.rows, step.lr, outputs, step.details.counts, values, metrics, altered
     )
 
 
-def read_all(pending: list[Figures]) -> list[Figures]:
-    """Fetch the figures of many steps from their device with one wait."""
+def read_all(pending: list[Report]) -> list[Report]:
+    """Fetch the reports of many steps from their device with one wait."""
     tensors = [tensor for tensor in leaves(pending) if not tensor.is_cpu]
     if not tensors:
         return pending
@@ -62,18 +64,18 @@ def read_all(pending: list[Figures]) -> list[Figures]:
 
 class Tally:
     def __init__(self, state: dict[str, Any] | None = None) -> None:
-        state = copy.deepcopy(state) or {"outputs": {}, "means": {}, "objects": {}}
+        state = state or {"outputs": {}, "means": {}, "objects": {}}
         # By output: its column, numerator, weighted numerator, divisor, and whether it is a sum.
-        self.outputs: dict[str, list[Any]] = state["outputs"]
-        self.means: dict[str, list[float]] = state["means"]  # numerator and divisor
-        self._stored: dict[str, Any] = state["objects"]  # until their metrics are known again
-        self._objects: dict[str, tuple[Any, Any]] = {}  # the user's metric, and our copy
+        self.outputs: dict[str, list[Any]] = copy.deepcopy(state["outputs"])
+        self.means: dict[str, list[float]] = dict(state["means"])  # numerator and divisor
+        self._stored: dict[str, Entries] = dict(state["objects"])  # until their metrics come up
+        self._objects: dict[str, tuple[Any, Any, Objects]] = {}  # the user's, our copy, its state
         self._samples: dict[str, list[Any]] = {}
-        self._metrics: list[Any] = []
+        self._metrics: list[Metric] = []
 
-    def add(self, figures: Figures) -> Row:
+    def add(self, report: Report) -> Row:
         """Count a step, and return its own row."""
-        loss, penalty, rows, _, outputs, counts, values, metrics, altered = figures
+        loss, penalty, rows, _, outputs, counts, values, metrics, altered = report
         if loss is None:
             return {"loss": math.nan}
         row = {"loss": float(loss)}
@@ -112,23 +114,24 @@ class Tally:
                 self._count(name, row[name] * rows, rows)
         return row
 
-    def feed(self, step: Step) -> None:
+    def feed(self, step: Step, parts: Parts) -> None:
         """Give a whole step's samples to the metrics that need more than sums."""
-        for metric in step._engine.metrics.bound(step)[1]:
-            samples = step._samples.get(metric.name, [])
+        for metric in parts.metrics.bound(step)[1]:
+            samples = step.details.samples.get(metric.name, [])
             if metric.whole_set:
                 self._samples.setdefault(metric.name, []).extend(samples)
             elif samples:
-                given, own = self._objects.get(metric.name, (None, None))
+                given, own, _ = self._objects.get(metric.name, (None, None, None))
                 if given is not metric.given:
-                    own = metric.fresh()
-                    if metric.name in self._stored:
-                        _implant(own, self._stored.pop(metric.name), metric.device)
-                    self._objects[metric.name] = metric.given, own
+                    own, state = metric.fresh(), Objects()
+                    state.device = metric.device
+                    state.set_roots({TRACKED: own})
+                    state.put(self._stored.pop(metric.name, {}))
+                    self._objects[metric.name] = metric.given, own, state
                 self._count(metric.name, *metric.feed(own, samples))
 
     def result(self) -> Row:
-        """NaN stands for a figure with nothing to count."""
+        """NaN stands for a metric with nothing to count."""
         means = {name: total / n if n else math.nan for name, (total, n) in self.means.items()}
         row, parts = {"loss": math.nan}, []
         for column, numerator, weighted, divisor, summed in self.outputs.values():
@@ -159,7 +162,7 @@ class Tally:
         return row | {name: mean for name, mean in means.items() if name not in known}
 
     def state_dict(self) -> dict[str, Any]:
-        objects = self._stored | {name: _extract(own) for name, (_, own) in self._objects.items()}
+        objects = self._stored | {name: held[2].changed() for name, held in self._objects.items()}
         outputs = {name: list(sums) for name, sums in self.outputs.items()}
         return {"outputs": outputs, "means": dict(self.means), "objects": objects}
 
@@ -168,31 +171,3 @@ class Tally:
         self.means[name] = [before[0] + total, before[1] + weight]
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple, set, dict):
-        return all(map(_is_plain, value.items() if type(value) is dict else value))
-    return value is None or isinstance(value, (int, float, str, Tensor, np.ndarray, np.generic))
-
-
-def _inner(metric: Any) -> dict[str, Any]:
-    parts = {**getattr(metric, "__dict__", {}), **getattr(metric, "_modules", {})}
-    return {
-        key: part
-        for key, part in parts.items()
-        if isinstance(part, (nn.ModuleList, nn.ModuleDict))
-        or (hasattr(part, "compute") and hasattr(part, "reset"))
-    }
-
-
-def _extract(metric: Any) -> dict[str, Any]:
-    """A metric object's state is its plain attributes, so that a file can hold it."""
-    attributes = getattr(metric, "__dict__", {})
-    plain = {key: copy.deepcopy(value) for key, value in attributes.items() if _is_plain(value)}
-    return {"own": plain, "inner": {key: _extract(part) for key, part in _inner(metric).items()}}
-
-
-def _implant(metric: Any, state: dict[str, Any], device: torch.device) -> None:
-    getattr(metric, "__dict__", {}).update(map_tree(lambda t: t.to(device), state["own"]))
-    for key, part in _inner(metric).items():
-        if key in state["inner"]:
-            _implant(part, state["inner"][key], device)

@@ -14,6 +14,7 @@ from labkit.engine.formula import built_in
 from labkit.engine.patterns import check_number
 from labkit.engine.updater import Options, Updater
 from labkit.runtime.blocks import Block, MemberState
+from labkit.runtime.copies import ABSENT, equal, rebuilt, snapshot_of
 from labkit.runtime.flat import Flat, Member
 
 
@@ -87,6 +88,8 @@ class TorchBlock(Block):
         make = cast(Callable[..., torch.optim.Optimizer], updater.rule)
         self.optimizer = make(list(self.copies.values()), **updater._at(0, 0))
         self._fresh = {name: copy.deepcopy(self._state(name)) for name in self.copies}
+        self._given = updater._at(0, 0)  # an optimizer may adapt an option that stays as given
+        self._as_built = self._shared()
 
     def update(self, gradients: Flat, updates: Flat, options: Options) -> None:
         active = [member for member in self.members if member.name in gradients]
@@ -96,7 +99,9 @@ class TorchBlock(Block):
                 if isinstance(self.optimizer, torch.optim.SparseAdam):
                     gradient = gradient.to_sparse(1)
                 self.copies[member.name].copy_(member.parameter).grad = gradient
-            self.optimizer.param_groups[0].update(options)
+            new = {key: v for key, v in options.items() if not equal(v, self._given.get(key))}
+            self.optimizer.param_groups[0].update(new)
+            self._given = options
             try:
                 self.optimizer.step()
             finally:
@@ -120,6 +125,38 @@ class TorchBlock(Block):
         saved = {key: value for key, value in state.items() if key != "t"}
         saved = saved or self._fresh[member.name]
         self.optimizer.state[own] = {key: adopt(key, value) for key, value in saved.items()}
+
+    def shared_state(self) -> dict[str, Any]:
+        """What the optimizer has changed in its group and in its own attributes."""
+        now, built = self._shared(), self._as_built
+        changed = {key: v for key, v in now.items() if not equal(v, built.get(key, ABSENT))}
+        for key, given in self._given.items():
+            if equal(now.get(f"group.{key}"), snapshot_of(given)):
+                changed.pop(f"group.{key}", None)
+            elif f"group.{key}" in changed:
+                changed[f"given.{key}"] = snapshot_of(given)
+        return changed
+
+    def load_shared_state(self, state: dict[str, Any]) -> None:
+        now, wanted = self._shared(), self._as_built | state
+        self._given = self.updater._at(0, 0)
+        places = {"group": self.optimizer.param_groups[0], "own": vars(self.optimizer)}
+        for key in now | wanted:
+            place, _, name = key.partition(".")
+            held = places.get(place, self._given)
+            if key not in wanted:
+                del held[name]
+            elif not equal(wanted[key], now.get(key, ABSENT)):
+                held[name] = rebuilt(wanted[key], self.device, self.copies)
+
+    def _shared(self) -> dict[str, Any]:
+        places = {"group": self.optimizer.param_groups[0], "own": vars(self.optimizer)}
+        return {
+            f"{place}.{name}": snapshot_of(value, self.copies)
+            for place, held in places.items()
+            for name, value in held.items()
+            if name not in ("params", "state", "param_groups") and not name.startswith("_optimizer")
+        }
 
     def _state(self, name: str) -> MemberState:
         return self.optimizer.state.get(self.copies[name], {})

@@ -129,7 +129,7 @@ class Reading:
         return float(np.min(np.nan_to_num(skills, nan=-math.inf))) if skills else math.nan
 
     def _mean(self, take: Callable[..., Tensor]) -> float:
-        rows = [step._rows for step in self.steps]
+        rows = [step.details.rows for step in self.steps]
         return float(np.average([take(step).item() for step in self.steps], weights=rows))
 
 
@@ -195,14 +195,14 @@ class Case:
     @cached_property
     def constants(self) -> dict[str, float]:
         """The loss of the best constant guess, for each output that has one and that counts."""
-        steps, shares = self.now.steps, self.now.steps[0]._shares
+        steps, shares = self.now.steps, self.now.steps[0].details.shares
         heads = [head for head in self.now.heads if shares[head.name].loss_weight > 0]
         found = {head.name: constant_loss(head, steps) for head in heads}
         return {name: loss for name, loss in found.items() if math.isfinite(loss)}
 
     @cached_property
     def constant(self) -> float:
-        shares = self.now.steps[0]._shares
+        shares = self.now.steps[0].details.shares
         losses = [loss * shares[name].loss_weight for name, loss in self.constants.items()]
         return sum(losses) if losses else math.nan
 

@@ -105,7 +105,7 @@ def output_dominates(case: Case) -> Iterator[Finding]:
     if not (min(ratio, before) > (300 if learned else 30) or (before > 100 and not learned)):
         return
     ratio = max(ratio, before) if ratio < 30 else ratio
-    shares = now.steps[0]._shares
+    shares = now.steps[0].details.shares
     weights = {name: share.loss_weight for name, share in shares.items()}
     # The two meet at the loss weight of 1, so that the gradient keeps a usual size.
     if weights[weak] < 0.1:

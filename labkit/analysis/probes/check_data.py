@@ -114,7 +114,7 @@ def class_imbalance(case: Case) -> Iterator[Finding]:
             whole = next(leaves(case.lab.data.y))  # type: ignore[union-attr]
             rare = [1 - common] if counts.min() == 0 and len(whole.unique()) == 2 else []
         # Among the words of a language, or many classes, some are always rare.
-        by_row = counts.sum() <= sum(step._rows for step in case.now.steps) and len(totals) <= 20
+        by_row = counts.sum() <= sum(step.details.rows for step in case.now.steps) and len(totals) <= 20
         if not rare or shares[common] < (0 if by_row else 0.9) or counts[common] < 30:
             continue
         if (recall := recalls[rare].nan_to_num(0).mean().item()) >= 0.9 and case.doing_well:

@@ -71,7 +71,7 @@ def _failure(case: Case, error: NonFiniteError, suspects: list[int]) -> Finding:
     for tensor in leaves(
         [vars(step).get(field) for field in ("inputs", "targets", "outputs", "losses")]
     ):
-        if not rows and tensor.shape[:1] == (step._rows,):
+        if not rows and tensor.shape[:1] == (step.details.rows,):
             bad = ~tensor.isfinite().reshape(len(tensor), -1).all(1).cpu()
             rows = (torch.arange(len(bad)) if step.indices is None else step.indices)[bad].tolist()
     message = str(error)

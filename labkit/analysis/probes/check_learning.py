@@ -75,7 +75,7 @@ def _fits(case: Case) -> list[Fit]:
             errors = error_rate(head, unseen) - error_rate(head, seen)
         curve = case.epochs.get(f"val_{name}_loss", np.empty(0))
         if len(case.now.heads) == 1:
-            curve = case.epochs.get("val_loss", curve) / seen[0]._shares[name].loss_weight
+            curve = case.epochs.get("val_loss", curve) / seen[0].details.shares[name].loss_weight
         if train > case.now.losses[name] + LEARNED * constants[0]:
             # Batch norm's running statistics lag, so eval mode says nothing of learning yet.
             train, val, curve = case.now.losses[name], math.nan, np.empty(0)
@@ -86,7 +86,7 @@ def _fits(case: Case) -> list[Fit]:
 
 def _mean(steps: list[Step], name: str) -> float:
     losses = [step.output_losses[name].item() for step in steps]
-    return float(np.average(losses, weights=[step._rows for step in steps]))
+    return float(np.average(losses, weights=[step.details.rows for step in steps]))
 
 
 def _overfits(fit: Fit) -> bool:

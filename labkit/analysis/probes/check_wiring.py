@@ -153,7 +153,7 @@ def _silent(case: Case) -> list[str]:
     now, box = case.now, case.box
     alive = {name.rpartition(".")[0] or name for name, size in now.gradients.items() if size}
     names = [name for name in now.gradients if (name.rpartition(".")[0] or name) not in alive]
-    if not names or any(share.loss_weight == 0 for share in now.steps[0]._shares.values()):
+    if not names or any(share.loss_weight == 0 for share in now.steps[0].details.shares.values()):
         return []
     if case.doing_well:
         return [name for name in names if now.gains.get(name) == 0 and not _has_moved(case, name)]

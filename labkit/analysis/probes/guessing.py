@@ -103,6 +103,6 @@ def loss_of_guess(head: Head, steps: Sequence[Step], guess: Tensor) -> float:
         for step in steps:
             like = step.outputs[head.name].movedim(axis, -1)
             output = guess.to(like).expand(like.shape).movedim(-1, axis)
-            total += loss_of_output(step, head, output).item() * step._rows
-        return total / sum(step._rows for step in steps)
+            total += loss_of_output(step, head, output).item() * step.details.rows
+        return total / sum(step.details.rows for step in steps)
     return math.nan

@@ -121,7 +121,7 @@ def _with_outputs(step: Step, measure: Callable[..., float], only_floors: bool =
             ):
                 output, weight = (
                     step.outputs[head.name].detach(),
-                    step._shares[head.name].loss_weight,
+                    step.details.shares[head.name].loss_weight,
                 )
                 total += weight * measure(lambda o, h=head: loss_of_output(step, h, o), output)
     return total

@@ -21,7 +21,7 @@ from labkit.engine.metrics import ModelMetric, WholeSetMetric
 from labkit.engine.model import call_model
 from labkit.engine.stages import STAGES
 from labkit.runtime.metric_objects import is_stateful
-from labkit.runtime.model_state import ModelParts, copy_model, with_gradients
+from labkit.runtime.model_tensors import ModelTensors, copy_model, with_gradients
 from labkit.runtime.torch_optimizer import TorchOptimizer
 
 MOST_RUNS = 128  # in one group
@@ -83,7 +83,7 @@ def same_rows(one: Data | None, other: Data | None) -> bool:
 
 def _notice_changes(lab: Any) -> None:
     """`build` may have changed the model after making the lab. Any call of the lab follows that."""
-    lab._trainer.seen = ModelParts(lab.model)
+    lab._trainer.seen = ModelTensors(lab.model)
     if any(lab._trainer.differences()):
         with lab._runner.session():
             pass

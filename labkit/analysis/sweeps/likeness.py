@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from labkit.runtime.model_state import digest
+from labkit.runtime.model_tensors import digest
 
 Fingerprint = Hashable  # nested tuples
 DEEPEST = 8

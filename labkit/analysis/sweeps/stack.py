@@ -17,7 +17,7 @@ from labkit.data.trees import leaves, map_tree
 from labkit.engine import stages
 from labkit.engine.step import Step
 from labkit.runtime.metrics import Metric
-from labkit.runtime.model_state import ModelParts, copy_model
+from labkit.runtime.model_tensors import ModelTensors, copy_model
 from labkit.runtime.parts import Engine
 
 Tensors = dict[str, Tensor]
@@ -49,7 +49,7 @@ class Stack:
         first = trainers[0]
         self.members = first.engine.layout.members
         self.model = copy_model(first.model, {})
-        self.parts = ModelParts(self.model)
+        self.parts = ModelTensors(self.model)
         if not any(self.parts.modes.values()):
             self.model.train()
         self._modes = first.parts.modes
@@ -151,8 +151,8 @@ class Stack:
                 table[key] = own
         self.last_step = step
         self.columns, self.metrics = self.engine.metrics.bound(step)
-        divisors = {name: share.divisor for name, share in step._shares.items()}
-        return Measured(step.output_losses, divisors, step._counts, step._rows)
+        divisors = {name: share.divisor for name, share in step.details.shares.items()}
+        return Measured(step.output_losses, divisors, step.details.counts, step.details.rows)
 
     def _take_fingerprint(self) -> Any:
         objective = [getattr(self.engine.settings, name) for name in _OBJECTIVE]

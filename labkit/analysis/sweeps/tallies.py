@@ -35,7 +35,7 @@ class Tallies:
         stack, row = self.stack, {}
         for name, loss in measured.losses.items():
             value, divisor = as_numbers(loss), as_numbers(measured.divisors[name])
-            self.summed[name] = stack.last_step._shares[name].summed
+            self.summed[name] = stack.last_step.details.shares[name].summed
             numerator = value if self.summed[name] else value * divisor
             self._count(self.outputs, name, numerator, loss_weights[name] * numerator, divisor)
             if name in stack.columns:

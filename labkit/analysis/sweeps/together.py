@@ -32,7 +32,7 @@ from labkit.runtime.finite import NonFiniteError
 from labkit.runtime.flat import Member
 from labkit.runtime.interrupts import Interrupts
 from labkit.runtime.layout import rule_of
-from labkit.runtime.model_state import with_gradients
+from labkit.runtime.model_tensors import with_gradients
 from labkit.runtime.state import State
 
 MOST_SNAPSHOTS = 128

@@ -49,13 +49,13 @@ def sample_losses(lab: Run) -> list[Chart]:
             note += f": {top} of {len(after)} samples bring {share:.0f}%"
         title = titled("Loss of each sample", name, step.losses)
         charts.append(Chart(title, marks, x="samples, worst first", y="loss", note=note))
-    return charts + (_parts(step) if step._shares else [])
+    return charts + (_parts(step) if step.details.shares else [])
 
 
 def _parts(step: Step) -> list[Chart]:
     """What each output and the penalty add to the total, if there is more than one part."""
     alone = {name: float(value) for name, value in step.output_losses.items()}
-    weighted = {name: value * step._shares[name].loss_weight for name, value in alone.items()}
+    weighted = {name: value * step.details.shares[name].loss_weight for name, value in alone.items()}
     if penalty := float(step.penalty):
         alone["penalty"] = weighted["penalty"] = penalty
     series = {"": alone} if alone == weighted else {"alone": alone, "with its weight": weighted}
@@ -67,7 +67,7 @@ def _parts(step: Step) -> list[Chart]:
 def _counted(step: Step, name: str) -> Tensor:
     """Which elements of an output's losses are not masked."""
     losses = step.losses[name]
-    mask = step._shares[name].mask if name in step._shares else None
+    mask = step.details.shares[name].mask if name in step.details.shares else None
     return (losses.new_ones(()) if mask is None else mask).bool().expand_as(losses)
 
 

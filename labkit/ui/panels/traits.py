@@ -29,7 +29,7 @@ def traits(lab: Run) -> set[str]:
 
 def _read(lab: Run) -> set[str]:
     step = copy.copy(lab.peek())
-    step._pairs = {}
+    step.details.pairs = {}
     heads = verdicts.judged_heads(lab, step)
     data = lab.data
     readable = data is not None and (data.validation is not None or verdicts.can_read(data))

@@ -153,7 +153,7 @@ class Sandbox:
         first = self.batches(1)[0]
         if first.indices is not None and self._trainer.settings.micro_batch is None:
             step = self.forward(first)
-            if not any(share.summed for share in step._shares.values()):
+            if not any(share.summed for share in step.details.shares.values()):
                 return self.batches(1, size=rows)
         return self.batches(math.ceil(rows / rows_of(first)))
 
@@ -281,7 +281,7 @@ def data_loss(step: Step) -> Tensor:
 
 def weighted_losses(step: Step) -> dict[str, Any]:
     """What each output and term adds to the loss."""
-    return {n: value * step._shares[n].loss_weight for n, value in step.output_losses.items()}
+    return {n: value * step.details.shares[n].loss_weight for n, value in step.output_losses.items()}
 
 
 def loss_of_output(step: Step, head: Head, output: Tensor) -> Tensor:

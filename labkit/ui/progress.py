@@ -6,7 +6,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+
+from labkit.journal.view import RunView
 
 REDRAW_SECONDS = 0.25
 
@@ -17,20 +18,20 @@ def in_notebook() -> bool:
 
 
 @contextmanager
-def progress_bar(lab: Any, total: int | None) -> Iterator[Callable[[], None]]:
+def progress_bar(lab: RunView, total: int | None) -> Iterator[Callable[[], None]]:
     """It yields a function to call between steps. Reading only the history, it needs no pause."""
     from tqdm import tqdm
 
     start, history, due = lab.iteration, lab.history, 0.0
 
     def show() -> None:
-        figures = {"epoch": lab.epoch}
+        values = {"epoch": lab.epoch}
         if len(losses := history.values("loss")):
-            figures["loss"] = losses[-1]
+            values["loss"] = losses[-1]
         for name in history.epoch_names if lab.epoch else ():
             if name.startswith("val_"):
-                figures[name] = history.epoch_values(name)[-1]
-        bar.set_postfix(figures, refresh=False)
+                values[name] = history.epoch_values(name)[-1]
+        bar.set_postfix(values, refresh=False)
         bar.update(lab.iteration - start - bar.n)
 
     def tick() -> None:

@@ -1,0 +1,91 @@
+"""`Plan`: the stages of a step, bound to their parts. And the loop that runs them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from labkit.data.batches import Batch
+from labkit.data.cursors import Cursor
+from labkit.data.trees import leaves
+from labkit.engine.stages import STAGES
+from labkit.engine.step import Stage, Step
+from labkit.runtime.custom_stages import adapt
+from labkit.runtime.parts import Parts
+
+Stages = Sequence[tuple[str, Stage]]
+PLAIN_ERRORS = (ValueError, TypeError, RuntimeError, IndexError)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What a step does. A feature such as mixed precision is a function from a plan to a plan."""
+
+    parts: Parts
+    stages: Stages
+    custom: frozenset[str]  # the names of the user's stages
+    advance: Callable[[Cursor], bool] = operator.methodcaller("advance")  # past a training batch
+    batches: Callable[[Cursor], Iterator[Batch]] = operator.methodcaller("every_batch")
+    replayable: bool = True  # by this process alone
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [name for name, _ in self.stages]
+
+    def __getitem__(self, name: str) -> Stage:
+        return self.stages[self.names.index(name)][1]
+
+    def through(self, name: str) -> Stages:
+        """The stages up to and including this one."""
+        return self.stages[: self.names.index(name) + 1]
+
+    def with_stages(self, new: Mapping[str, Stage]) -> Plan:
+        """The same plan, with other functions under these names."""
+        return dataclasses.replace(self, stages=tuple((dict(self.stages) | {**new}).items()))
+
+
+def plain_plan(parts: Parts) -> Plan:
+    """The stages as the settings list them."""
+    custom = parts.settings.custom_stages
+    stages = tuple(
+        (name, adapt(name, given, parts) if name in custom else _bound(name, parts))
+        for name, given in parts.settings.stages
+    )
+    return Plan(parts, stages, custom)
+
+
+def run_stages(stages: Stages, step: Step, after: Callable[[str], None] | None = None) -> None:
+    """The one loop over stages: training, evaluation, replay and probes all go through here."""
+    for name, stage in stages:
+        try:
+            stage(step)
+        except Exception as error:
+            _name_the_stage(error, step, name)
+            raise
+        step.stage = name
+        if after is not None:
+            after(name)
+
+
+def _bound(name: str, parts: Parts) -> Stage:
+    function = STAGES[name].function
+    return lambda step: function(step, parts)
+
+
+def _name_the_stage(error: Exception, step: Step, stage: str) -> None:
+    """Add to an error where it arose. Its type and its traceback stay."""
+    if getattr(error, "_has_stage", False):
+        return
+    place = f"step {step.iteration}" if step.training else "an evaluation"
+    note = f"This was in the stage {stage!r} of {place}"
+    if stage == "forward":
+        given = (f"{tuple(t.shape)} {t.dtype}" for t in leaves(getattr(step, "inputs", None)))
+        note += f", with the inputs {', '.join(given) or 'None'}. Check that the model takes those"
+    if type(error) in PLAIN_ERRORS and len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0]}\n{note}.",)
+    else:
+        error.add_note(f"{note}.")
+    vars(error)["_has_stage"] = True
