@@ -73,7 +73,7 @@ def _shipped_notebooks() -> Path:
 
 
 def _copy_notebooks(source: Path, folder: Path) -> tuple[list[Path], list[Path]]:
-    """Copy what is missing. Returns the names copied, and those left alone that differ from ours."""
+    """Copy what is missing. Return the names that were copied, and those that the user edited."""
     names = [path.relative_to(source) for path in sorted(source.rglob("*.ipynb"))]
     copied, edited = [], []
     folder.mkdir(parents=True, exist_ok=True)

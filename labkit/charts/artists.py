@@ -1,7 +1,7 @@
 """Each kind of mark as matplotlib artists."""
 
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -216,7 +216,7 @@ class Painter:
         codes = [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4]
         paths = [Path(c[::3]) if mark.shape == "straight" else Path(c, codes) for c in curves]
         colors, widths = self._colors(mark, len(paths)), mark.width * POINTS_PER_PIXEL
-        dashes = "--" if mark.dashed else "-"
+        dashes: Literal["--", "-"] = "--" if mark.dashed else "-"
         if mark.arrows:
             arrow = partial(FancyArrowPatch, arrowstyle="-|>", mutation_scale=8, ls=dashes, **style)
             for path, color, width in zip(paths, colors, widths):
@@ -233,10 +233,11 @@ class Painter:
     def text(self, mark: Text, style: Style) -> None:
         box = {"facecolor": self.color("paper"), "linewidth": 0, "pad": 1}
         font = {"weight": "bold" if mark.bold else "normal", "size": mark.size * POINTS_PER_PIXEL}
-        options = {"ha": mark.align, "va": "center", "bbox": box if mark.boxed else None}
+        placing = {"ha": mark.align, "va": "center", "bbox": box if mark.boxed else None}
+        options: dict[str, Any] = {**PLAIN, **font, **placing, **style}
         for x, y, text, color in zip(mark.x, mark.y, mark.texts, self._colors(mark, len(mark.x))):
             if np.isfinite([x, y]).all():
-                self.axes.text(x, y, text, color=color, **(PLAIN | font | options | style))
+                self.axes.text(x, y, text, color=color, **options)
                 self.axes.update_datalim([(x, y)])
 
     def rule(self, mark: Rule, style: Style) -> None:

@@ -96,11 +96,11 @@ def _draw_chart(axes: Axes, chart: Chart, painter: Painter, inches: tuple[float,
     )
     annotate = partial(axes.annotate, xycoords="axes fraction", size=8, color=muted, **PLAIN)
     if not chart.marks:
-        annotate(note or "Nothing to show yet.", (0.5, 0.5), ha="center", va="center")
+        annotate(text=note or "Nothing to show yet.", xy=(0.5, 0.5), ha="center", va="center")
         axes.set_axis_off()
         return
     if note:
-        annotate(note, (0, 1), (0, 4), textcoords="offset points", va="bottom")
+        annotate(text=note, xy=(0, 1), xytext=(0, 4), textcoords="offset points", va="bottom")
     entries = painter.paint(axes, chart, inches)
     _scale_axes(axes, chart)
     if chart.axes:

@@ -51,10 +51,10 @@ def contours(image: Image, *, levels: int | Sequence[float] = 12, **style: Any) 
     low, high = image.limits or (0, 1)
     heights = np.linspace(low, high, levels + 2)[1:-1] if isinstance(levels, int) else levels
     generator = contour_generator(x, y, np.ma.masked_invalid(image.values))
-    pieces: list[ArrayLike] = [np.empty((0, 2))]
+    pieces = [np.empty((0, 2))]
     for height in heights:
         for piece in generator.lines(height):
-            pieces += [piece, np.full((1, 2), np.nan)]
+            pieces += [np.asarray(piece), np.full((1, 2), np.nan)]
     points = np.concatenate(pieces)
     style = {"color": "ink", "opacity": 0.25, "width": 0.8, **style}
     return Line(points[:, 0], points[:, 1], gaps=True, **style)

@@ -174,7 +174,7 @@ class Case:
         self.lr = box.lab.lr
         self.sample = sample_of(box)
         self._readings: dict[int, Reading | None] = {}
-        self._trials: dict[tuple[float | str, ...], Trial] = {}
+        self._trials: dict[tuple[object, ...], Trial] = {}
         # Since the first, the model has been the lab's; since the second, the settings too.
         self._edits = last_edit(box.lab, "model"), last_edit(box.lab, "model", "settings")
 

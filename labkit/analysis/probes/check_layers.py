@@ -209,7 +209,7 @@ def forgetting(case: Case) -> Iterator[Finding]:
             return (inputs[0] + zeros, *inputs[1:]) if zeros.shape == inputs[0].shape else None
         return None
 
-    with nn.modules.module.register_module_forward_pre_hook(nudge):
+    with nn.modules.module.register_module_forward_pre_hook(nudge):  # type: ignore[arg-type]
         loss = box.forward(case.sample[0]).loss
     for name, module in box.model.named_modules():
         if module in nudges and nudges[module].ndim == 3 and loss.requires_grad:

@@ -37,6 +37,11 @@ class Confirmation(Plottable):
         control, fixed = self.control[-1], self.fixed[-1]
         return bool(np.isfinite(fixed) and not fixed >= control - abs(control) / 20)
 
+    @property
+    def mended(self) -> np.ndarray:
+        """Another name for `fixed`."""
+        return self.fixed
+
     def __repr__(self) -> str:
         return (
             f"Tried from step {self.iterations[0]} to {self.iterations[-1]}: the {self.measure} "
@@ -96,7 +101,7 @@ class Diagnosis(list[Finding], Plottable):
     """A list of findings, each cause before its symptoms. `skipped` says what could not be done."""
 
     def __init__(
-        self, findings: Iterable[Finding] = (), skipped: Mapping[str, str] | None = ()
+        self, findings: Iterable[Finding] = (), skipped: Mapping[str, str] | None = None
     ) -> None:
         super().__init__(findings)
         self.skipped: dict[str, str] = dict(skipped or {})

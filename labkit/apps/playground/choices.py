@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -53,7 +53,7 @@ TRAINING = {
     "batch_size": 10,
 }
 
-PRESETS: dict[str, dict[str, object]] = {
+PRESETS: dict[str, dict[str, Any]] = {
     "circle": {},
     "good features": {"features": ("x1^2", "x2^2"), "layers": ()},
     "xor": {"data": "xor", "layers": (4,), "activation": "relu"},

@@ -137,8 +137,8 @@ class Column(Choice):
         choices = self.playground._choices
         if choices.data != OWN or (own := self.playground._own) is None:
             return None
-        if self.values != (names := list(own.columns)):
-            self.values, self._shown = names, ()
+        if self.values != list(own.columns):
+            self.values, self._shown = list(own.columns), ()
         return choices.columns[self.axis]
 
     def _write(self, _: object, name: str) -> None:
@@ -258,7 +258,7 @@ class Editor(ipywidgets.HBox):
 
     def _read(self, _: object) -> float | None:
         piece = self.board.chosen
-        return piece and round(float(self.board.playground._diagram.number(piece)), 3)
+        return round(float(self.board.playground._diagram.number(piece)), 3) if piece else None
 
     def _write(self, _: object, value: float) -> None:
         lab = self.board.playground.lab

@@ -1,10 +1,13 @@
 """The network as a chart: a heat map for each unit, and a link for each weight."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch import nn
 
 from labkit.apps.playground.choices import FEATURES
+from labkit.apps.playground.network import Features
 from labkit.apps.playground.pictures import Piece, Plane, color_limit
 from labkit.charts import Chart, Image, Links, Text
 from labkit.charts.marks import Mark
@@ -25,7 +28,8 @@ class Diagram:
         self.plane, self.lab = plane, plane.lab
         model = self.lab.model
         self.linears = {n: m for n, m in model.named_children() if isinstance(m, nn.Linear)}
-        self._on = [name in model.features.names for name in FEATURES]
+        features = cast(Features, model.features)
+        self._on = [name in features.names for name in FEATURES]
         *hidden, outputs = (linear.out_features for linear in self.linears.values())
         names = [[feature.label for feature in FEATURES.values()]]
         names += [[f"layer {k}, unit {i + 1}" for i in range(n)] for k, n in enumerate(hidden, 1)]
@@ -46,7 +50,7 @@ class Diagram:
         self.links = [Piece(f"{a.name} → {b.name}", b.layer, b.index, i) for a, b, i in pairs]
         self.pieces = {piece.name: piece for piece in sum(self.units, self.links)}
         self._ends = np.array([[*self._edge(a, 1), *self._edge(b, -1)] for a, b, _ in pairs]).T
-        every = model.features.compute(plane.grid(CELLS)).T.reshape(-1, CELLS, CELLS).numpy()
+        every = features.compute(plane.grid(CELLS)).T.reshape(-1, CELLS, CELLS).numpy()
         self._features: list[Mark] = [
             self._square(unit, values, color_limit(values), opacity=1 if on else 0.2)
             for unit, values, on in zip(self.units[0], every, self._on)

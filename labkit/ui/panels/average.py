@@ -37,7 +37,7 @@ def average(lab: Run) -> list[Chart]:
     found = trail.fill(lab, measure, process_time() - started)
     # A traced step is measured once it is done.
     found = {iteration + 1: value for iteration, value in found.items()} | {lab.iteration: now}
-    sampled = trail.sampled(lab, found, None, now)
+    sampled = trail.sampled(lab, found, None, now)  # type: ignore[arg-type]  # it reads no step
     charts = []
     for name in [name for name in now["raw"] if name != "penalty"][:MAX_METRICS]:
         curve = sampled.pick(partial(_metric, name))

@@ -5,11 +5,9 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
-from labkit.charts.chart import Chart, as_charts
+from labkit.charts.chart import Chart, Charts, as_charts
 from labkit.journal.view import Run
-
 
 Draw = Callable[[Run], Charts]
 

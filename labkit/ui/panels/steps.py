@@ -68,7 +68,7 @@ def sample(
 
 
 def trail_of(lab: Run, name: str, limit: int) -> Trail:
-    trail = cached(lab, ("trail", name), lambda: Trail(limit))
+    trail: Trail = cached(lab, ("trail", name), lambda: Trail(limit))
     trail.catch_up(lab)
     return trail
 

@@ -59,7 +59,7 @@ class Dashboard(Board):
         strip = self._strip = StageStrip(self, self._show_stage) if "stages" in parts else None
         # A canvas brings the style sheet, so there is always one.
         shown = curve_panels(lab) if chosen is None else chosen
-        self.views = [PanelView(self, panel) for panel in shown or [None]]
+        self.views = [PanelView(self, panel) for panel in shown] or [PanelView(self, None)]
         children.append(styled(ipywidgets.HBox(self.views), "lk-panels"))
         notices = Notices(self, alerts if "findings" in parts else None)
         children += [notices, strip, strip.produced] if strip else [notices]

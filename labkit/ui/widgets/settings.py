@@ -109,7 +109,7 @@ class Choice(Control):
 
     def _show(self, value: Option) -> None:
         if isinstance(value, int | float) and value not in self.values:
-            self.values = sorted([*self.values, value])
+            self.values = sorted([*self.values, value])  # type: ignore[type-var]
         values = self.values if value in self.values else [*self.values, value]
         self.widget.options = [(self._label(one), one) for one in values]
         self.widget.index = values.index(value)
