@@ -13,8 +13,8 @@ from labkit.charts.thinning import thin_indices
 
 Ticks = Sequence[object] | Mapping[float, object] | Mapping[int, object] | None
 
-MOST_POINTS = 4000
-MOST_CELLS = 256  # along one side of an image
+MAX_POINTS = 4000
+MAX_CELLS = 256  # along one side of an image
 ROW_WIDTH = 3
 _QUIET_COLORS = {Rule: "muted", Zone: "green", Text: "ink", Links: "gray", Image: "muted"}
 
@@ -170,13 +170,13 @@ def _group(chart: Chart, named: list[Bars]) -> None:
 def _bound(mark: Mark) -> None:
     """Keep a mark to what a screen can show."""
     if isinstance(mark, Image):
-        rows, columns = (math.ceil(side / MOST_CELLS) for side in mark.values.shape[:2])
+        rows, columns = (math.ceil(side / MAX_CELLS) for side in mark.values.shape[:2])
         mark.values = mark.values[::rows, ::columns]
         return
-    if isinstance(mark, Line) and len(mark.x) > MOST_POINTS and not mark.gaps:
-        shown = thin_indices(mark.y, MOST_POINTS // 2)
-    elif isinstance(mark, Band | Points) and len(mark.x) > MOST_POINTS:
-        shown = np.linspace(0, len(mark.x) - 1, MOST_POINTS).astype(int)
+    if isinstance(mark, Line) and len(mark.x) > MAX_POINTS and not mark.gaps:
+        shown = thin_indices(mark.y, MAX_POINTS // 2)
+    elif isinstance(mark, Band | Points) and len(mark.x) > MAX_POINTS:
+        shown = np.linspace(0, len(mark.x) - 1, MAX_POINTS).astype(int)
     else:
         return
     for name, value in list(vars(mark).items()):

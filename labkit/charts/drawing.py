@@ -23,7 +23,7 @@ from labkit.charts.marks import Image
 
 ROW_INCHES = 2.6
 SHARPNESS = 1.5  # picture pixels to a page pixel
-MOST_LEGEND_ENTRIES = 12
+MAX_LEGEND_ENTRIES = 12
 
 
 class Picture(Figure):
@@ -76,7 +76,7 @@ def _inches(chart: Chart, width: float) -> float:
     letters = max((len(_shorten(label)) for label in (chart.x_ticks or {}).values()), default=0)
     slanted = letters > 3 and letters * len(chart.x_ticks or ()) * 0.07 > width - 1
     labels = {mark.label for mark in chart.marks if chart.legend and not isinstance(mark, Image)}
-    legend = min(len(labels - {""}), MOST_LEGEND_ENTRIES) * max(map(len, labels), default=0)
+    legend = min(len(labels - {""}), MAX_LEGEND_ENTRIES) * max(map(len, labels), default=0)
     lines = math.ceil(len(chart.note) / (width * 14)) + math.ceil(legend / (width * 9))
     return ROW_INCHES * chart.height + 0.042 * letters * slanted + 0.16 * min(lines, 8)
 
@@ -183,7 +183,7 @@ def _add_legend(
     axes: Axes, chart: Chart, entries: dict[str, Artist], painter: Painter, inches: float
 ) -> None:
     labels = list(entries)
-    if len(labels) > MOST_LEGEND_ENTRIES:
+    if len(labels) > MAX_LEGEND_ENTRIES:
         labels = [labels[i] for i in np.linspace(0, len(labels) - 1, 6).astype(int)]
     widest = max(len(_shorten(label)) for label in labels) * 0.062 + 0.42
     # Under the chart, where it can hide no data.

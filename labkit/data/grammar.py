@@ -61,7 +61,7 @@ def generate(count: int, seed: int) -> list[Sentence]:
 
 
 class _Grammar:
-    """Each rule returns its words in order, with their heads set."""
+    """The rules that draw a sentence. Each returns its words in order, with their heads set."""
 
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed).random  # the one method whose numbers Python keeps fixed

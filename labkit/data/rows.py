@@ -76,11 +76,11 @@ def rows_are_apart(run: Run, rows: list[int]) -> bool | None:
         return False
     # The results are random. So keep the shapes and the seed, and replace each half in turn.
     rest = len(rows) - half
-    first_kept = list(leaves(run(rows[:half] + rows[:1] * rest, 0)))
-    second_kept = list(leaves(run(rows[-1:] * half + rows[half:], 0)))
+    with_first_half = list(leaves(run(rows[:half] + rows[:1] * rest, 0)))
+    with_second_half = list(leaves(run(rows[-1:] * half + rows[half:], 0)))
     for i, axis in axes.items():
         sizes = [first[i].shape[axis], second[i].shape[axis]]
-        for side, other in enumerate((first_kept[i], second_kept[i])):
+        for side, other in enumerate((with_first_half[i], with_second_half[i])):
             if other.shape == whole[i].shape:
                 if not _close(whole[i].split(sizes, axis)[side], other.split(sizes, axis)[side]):
                     return False

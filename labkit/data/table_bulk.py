@@ -31,7 +31,7 @@ class Bulk:
     """
 
     def __init__(self, text: Text, header: Row, first_line: int) -> None:
-        """Raises ValueError if quotation marks or spaces make it unclear where cells end."""
+        """Locate the rows. Raise ValueError if quotes or spaces make it unclear where cells end."""
         self.text, self.width = text, len(header[1])
         if text.separator == " " or not text.separator.isascii() or b"\0" in text.content:
             raise ValueError("pandas would split this text in another way.")

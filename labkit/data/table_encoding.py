@@ -264,7 +264,8 @@ def describe(encoder: Column, column: pd.Series, is_target: bool) -> str:
     kind += f" in {encoder.unit}" if encoder.unit else ""
     if encoder.zero_or_one:
         return f"{kind}, 0 or 1, not scaled (list it in categorical for two classes)"
-    parts = [f"{kind}, scaled by mean {_short(encoder.mean)} and deviation {_short(encoder.scale)}"]
+    mean, std = _short(encoder.mean), _short(encoder.scale)
+    parts = [f"{kind}, scaled by mean {mean} and standard deviation {std}"]
     if gaps:
         parts.append(f"{gaps:,} missing, filled with the median {_short(encoder.fill)}")
     if not is_target and looks_like_ids(column):

@@ -268,7 +268,7 @@ def _has_gaps(rows: list[Row]) -> bool:
 
 
 def _check_formulas(formulas: Sheet, results: Sheet) -> None:
-    """A workbook written by a program may hold formulas that nothing has yet worked out."""
+    """Refuse formulas with no stored result, as a workbook written by a program may hold."""
     formulas.reset_dimensions()
     for formula_row, result_row in zip(formulas.iter_rows(), results.iter_rows()):
         for formula, result in zip(formula_row, result_row):

@@ -4,7 +4,7 @@ import torch
 
 from labkit import charts
 from labkit.charts import Band, Bars, Chart, Image, Line, Links, Points, Rule, Text, Zone
-from labkit.charts.chart import MOST_POINTS, arrange, as_charts, prepare
+from labkit.charts.chart import MAX_POINTS, arrange, as_charts, prepare
 
 
 def test_marks_copy_what_they_are_given():
@@ -62,8 +62,8 @@ def test_what_is_drawn_is_bounded():
     long[54_321] = 1
     cloud = Points(long, long, color=np.arange(100_000))
     line, points, image = prepare(Chart("", Line(long), cloud, Image(np.zeros((999, 3))))).marks
-    assert len(line.x) <= MOST_POINTS and line.x[line.y.argmax()] == 54_321
-    assert len(points.x) == len(points.color) == MOST_POINTS
+    assert len(line.x) <= MAX_POINTS and line.x[line.y.argmax()] == 54_321
+    assert len(points.x) == len(points.color) == MAX_POINTS
     assert image.values.shape == (250, 3)
 
 

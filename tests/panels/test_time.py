@@ -106,7 +106,7 @@ def test_a_long_run_is_drawn_with_bounded_points_and_samples_and_keeps_its_spike
     assert len(raw.x) <= 600 and raw.x[raw.y.argmax()] == 777
     assert 0 < trend.y.max() < raw.y.max() / 20
     PANELS["gradients"](lab)
-    assert 10 < len(traced) <= steps.MOST_SAMPLES
+    assert 10 < len(traced) <= steps.MAX_SAMPLES
     traced.clear()
     PANELS["gradients"](lab)
     assert traced == []

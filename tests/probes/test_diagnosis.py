@@ -1,4 +1,4 @@
-"""Each code on a textbook fault, what must not be flagged, and the mends."""
+"""Each code on a textbook fault, what must not be flagged, and the fixes."""
 
 import math
 import warnings
@@ -88,16 +88,17 @@ def test_the_rate_is_the_cause_of_a_blow_up_and_its_mend_is_confirmed():
     assert tried.helped and tried.iterations[0] == 30 and math.isnan(tried.control[-1])
 
     lab.rewind(30)
-    lab.set(**finding.mend)
+    assert finding.mend is finding.fix and tried.mended is tried.fixed
+    lab.set(**finding.fix)
     lab.fit(steps=int(tried.iterations[-1]) - 30, progress=False)
-    assert lab.evaluate(lab.data)["loss"] == pytest.approx(tried.mended[-1], rel=1e-4)
+    assert lab.evaluate(lab.data)["loss"] == pytest.approx(tried.fixed[-1], rel=1e-4)
     assert codes(lab) == []
 
 
 @pytest.mark.parametrize(
     "name", ["heavy_l2", "rare_class", "raw_second_target", "adam_at_a_millionth", "few_noisy_rows"]
 )
-def test_mends_help(name):
+def test_fixes_help(name):
     torch.manual_seed(0)
     code, plant = next(fault[:2] for fault in FAULTS if fault[1].__name__ == name)
     finding = plant(Setup(HALVES["tuned"]["MLP"], rows=400)).train().diagnose(confirm=True)[0]

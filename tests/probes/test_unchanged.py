@@ -46,7 +46,7 @@ def build(source):
         "loader": torch.utils.data.DataLoader(list(zip(x, x.flip(1))), 8, shuffle=True),
         "iterator": iter(batches * 9),
     }[source]
-    # The rate is so low that there is a mend to confirm.
+    # The rate is so low that there is a fix to confirm.
     options = {"updater": lk.Adam(1e-6), "average": lk.Average(0.9), "regularization": lk.L2(1e-4)}
     return lk.Lab(Restless(), data, loss="mse", **options)
 

@@ -39,7 +39,7 @@ def choose(exercises: Mapping[str, Exercise], name: str) -> Exercise:
 
 @contextmanager
 def own_random_stream() -> Iterator[None]:
-    """The same numbers on every call, and the caller's generators are left as they were."""
+    """Seed the generators alike on every call, and put the caller's back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -108,7 +108,7 @@ def check(
 
 
 def _call(function: Function, case: tuple) -> object:
-    """Each call gets its own arguments and the same random numbers."""
+    """Call a function on its own copy of the arguments, with the same random numbers."""
     with own_random_stream():
         return function(*copy.deepcopy(case))
 
@@ -163,7 +163,7 @@ def _parts(result: object, expected: object) -> list[tuple[object, object]] | No
 
 
 def agree(result: object, expected: object, tolerance: float) -> bool:
-    """Equal in form, and in value within a relative tolerance. Nothing is broadcast."""
+    """Whether two results match in form, and in value within a relative tolerance."""
     if isinstance(result, Exception) or isinstance(expected, Exception):
         return isinstance(result, Exception) and isinstance(expected, Exception)
     if (parts := _parts(result, expected)) is not None:

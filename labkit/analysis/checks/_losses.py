@@ -65,7 +65,7 @@ def _unreduced(reference: Function, cases: Cases, mistakes: dict[str, Function])
 
 
 def _reduction(divisor: Function, mistakes: dict[str, Function]) -> Exercise:
-    """`divisor` and the mistakes map (weights, mask) to what the weighted sum is divided by."""
+    """The exercise for a reduction. `divisor` and the mistakes are functions of (weights, mask)."""
 
     def dividing_by(divisor: Function) -> Function:
         return lambda losses, w, mask: _divide((losses * w * mask).sum(), divisor(w, mask))

@@ -35,7 +35,7 @@ def _recall(predicted: Tensor, positive: Tensor) -> Tensor:
 
 
 def _binary(score: Function, mistakes: dict[str, Function]) -> Exercise:
-    """`score` and the mistakes are functions of two boolean tensors: predicted, and positive."""
+    """The exercise for a binary metric. `score` and the mistakes take (predicted, positive)."""
 
     def on_logits(score: Function, threshold: float = 0.0) -> Function:
         return lambda logits, targets: score(logits > threshold, targets == 1)

@@ -54,48 +54,48 @@ def _forgetful(rule: Function) -> Function:
     return forgets
 
 
-def _momentum(g: Tensor, state: _State, lr: float, beta: float, slip: str = "") -> Tensor:
-    state.velocity = beta * state.velocity + (1 - beta if slip == "damped" else 1) * g
+def _momentum(g: Tensor, state: _State, lr: float, beta: float, mistake: str = "") -> Tensor:
+    state.velocity = beta * state.velocity + (1 - beta if mistake == "damped" else 1) * g
     return lr * state.velocity
 
 
-def _nesterov(g: Tensor, state: _State, lr: float, beta: float, slip: str = "") -> Tensor:
+def _nesterov(g: Tensor, state: _State, lr: float, beta: float, mistake: str = "") -> Tensor:
     update = _momentum(g, state, lr, beta)
-    return update if slip == "plain" else lr * g + beta * update
+    return update if mistake == "plain" else lr * g + beta * update
 
 
-def _root(square: Tensor, eps: float, slip: str) -> Tensor:
-    if slip == "eps inside":
+def _root(square: Tensor, eps: float, mistake: str) -> Tensor:
+    if mistake == "eps inside":
         return (square + eps).sqrt()
-    return (square if slip == "no root" else square.sqrt()) + (0 if slip == "no eps" else eps)
+    return (square if mistake == "no root" else square.sqrt()) + (0 if mistake == "no eps" else eps)
 
 
-def _adagrad(g: Tensor, state: _State, lr: float, eps: float, slip: str = "") -> Tensor:
+def _adagrad(g: Tensor, state: _State, lr: float, eps: float, mistake: str = "") -> Tensor:
     state.square = state.square + g * g
-    return lr * g / _root(state.square, eps, slip)
+    return lr * g / _root(state.square, eps, mistake)
 
 
 def _rmsprop(
-    g: Tensor, state: _State, lr: float, alpha: float, eps: float, slip: str = ""
+    g: Tensor, state: _State, lr: float, alpha: float, eps: float, mistake: str = ""
 ) -> Tensor:
-    alpha = 1 - alpha if slip == "swapped" else alpha
+    alpha = 1 - alpha if mistake == "swapped" else alpha
     state.square = alpha * state.square + (1 - alpha) * g * g
-    return lr * g / _root(state.square, eps, slip)
+    return lr * g / _root(state.square, eps, mistake)
 
 
 def _adam(
-    g: Tensor, state: _State, lr: float, beta1: float, beta2: float, eps: float, slip: str = ""
+    g: Tensor, state: _State, lr: float, beta1: float, beta2: float, eps: float, mistake: str = ""
 ) -> Tensor:
-    if slip == "swapped":
+    if mistake == "swapped":
         beta1, beta2 = beta2, beta1
     state.mean = beta1 * state.mean + (1 - beta1) * g
     state.square = beta2 * state.square + (1 - beta2) * g * g
-    t = {"late": state.t + 1, "no power": 1}.get(slip, state.t)
-    mean = state.mean / (1 if slip in ("biased", "biased mean") else 1 - beta1**t)
-    square = state.square / (1 if slip in ("biased", "biased square") else 1 - beta2**t)
-    if slip == "stored":
+    t = {"late": state.t + 1, "no power": 1}.get(mistake, state.t)
+    mean = state.mean / (1 if mistake in ("biased", "biased mean") else 1 - beta1**t)
+    square = state.square / (1 if mistake in ("biased", "biased square") else 1 - beta2**t)
+    if mistake == "stored":
         state.mean, state.square = mean, square
-    return lr * mean / _root(square, eps, slip)
+    return lr * mean / _root(square, eps, mistake)
 
 
 def _cases(*settings: tuple[float, ...]) -> Cases:
@@ -104,21 +104,21 @@ def _cases(*settings: tuple[float, ...]) -> Cases:
     return lambda: [([scale * torch.randn(4) for _ in range(4)], *each) for each in settings]
 
 
-def _exercise(options: str, rule: Function, cases: Cases, slips: dict[str, str]) -> Exercise:
-    """The exercise for a rule. `slips` maps each way to go wrong to its hint."""
+def _exercise(options: str, rule: Function, cases: Cases, hints: dict[str, str]) -> Exercise:
+    """The exercise for a rule. `hints` maps each way to go wrong to its hint."""
     mistakes: dict[str, Function] = {
         "the sign is reversed. Return what is subtracted from the parameters.": lambda *a: (
             -rule(*a)
         ),
         "the learning rate is not used.": lambda g, state, lr, *rest: rule(g, state, 1.0, *rest),
     }
-    mistakes |= {hint: partial(rule, slip=slip) for slip, hint in slips.items()}
+    mistakes |= {hint: partial(rule, mistake=mistake) for mistake, hint in hints.items()}
     if options != "lr":
         mistakes["the state is not kept from one step to the next."] = _forgetful(rule)
     return Exercise(f"a gradient per step, {options}", rule, cases, mistakes)
 
 
-ROOT_SLIPS = {
+ROOT_MISTAKES = {
     "no root": "the square root is missing.",
     "eps inside": "eps is inside the square root. It is added after it.",
     "no eps": "eps is missing, so a zero gradient divides by zero.",
@@ -138,18 +138,18 @@ UPDATERS = {
         _cases((0.1, 0.9), (0.03, 0.6)),
         {"plain": "this is plain momentum. Nesterov's uses gradient + beta * velocity."},
     ),
-    "adagrad": _exercise("lr, eps", _adagrad, _cases((0.1, 1e-10), (0.03, 1e-4)), ROOT_SLIPS),
+    "adagrad": _exercise("lr, eps", _adagrad, _cases((0.1, 1e-10), (0.03, 1e-4)), ROOT_MISTAKES),
     "rmsprop": _exercise(
         "lr, alpha, eps",
         _rmsprop,
         _cases((0.1, 0.99, 1e-8), (0.03, 0.8, 1e-4)),
-        ROOT_SLIPS | {"swapped": "alpha and 1 - alpha are swapped."},
+        ROOT_MISTAKES | {"swapped": "alpha and 1 - alpha are swapped."},
     ),
     "adam": _exercise(
         "lr, beta1, beta2, eps",
         _adam,
         _cases((0.1, 0.9, 0.999, 1e-8), (0.03, 0.6, 0.8, 1e-4)),
-        ROOT_SLIPS
+        ROOT_MISTAKES
         | {
             "biased": "there is no bias correction. Divide each average by 1 - beta ** t.",
             "biased mean": "the mean has no bias correction.",

@@ -34,9 +34,9 @@ from labkit.data.trees import leaves
 from labkit.engine.step import Step
 from labkit.runtime.state import State
 
-ROWS = 512  # that a reading looks at
+ROWS = 512  # the rows that a reading looks at
 TRIAL_STEPS = 60
-DOING_WELL = 0.5  # of the constant guess's loss, taken away
+DOING_WELL = 0.5  # the share of the constant guess's loss that a good run has removed
 
 
 def mean_loss(
@@ -53,7 +53,7 @@ def mean_loss(
 
 
 def sample_of(box: Sandbox, data: Data | None = None) -> list[Batch]:
-    """Batches no larger than the run's own, so that what fits in training fits here."""
+    """Draw batches no larger than the run's own, so that what fits in training fits here."""
     size = box.lab.settings["batch_size"]
     size = min(size, box.lab.settings["micro_batch"] or size) if size else None
     rows = size or rows_of(box.batches(1, data=data)[0])
@@ -102,8 +102,8 @@ class Reading:
         gradients = gradients_of(step, pulled / math.hypot(*map(norm, upstream)))  # type: ignore[arg-type]
         places = {layer: place for place, layer in enumerate(self.listener.inputs)}
         names = [name for name, gradient in gradients.items() if gradient.ndim > 1]
-        if heard := [name for name in names if name.rpartition(".")[0] in places]:
-            names = sorted(heard, key=lambda name: places[name.rpartition(".")[0]])
+        if in_layers_that_ran := [name for name in names if name.rpartition(".")[0] in places]:
+            names = sorted(in_layers_that_ran, key=lambda name: places[name.rpartition(".")[0]])
         return {name: norm(gradients[name]) for name in names}
 
     @cached_property
@@ -139,15 +139,15 @@ class Trial:
 
     iterations: list[int] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
-    peak: float = -math.inf  # of the steps' own losses
-    rate: float = 0.0  # the largest
+    peak: float = -math.inf  # the max of the steps' own losses
+    rate: float = 0.0  # the max learning rate
     ratios: dict[str, float] = field(default_factory=dict)  # of each last update to its weight
     weights: dict[str, Tensor] = field(default_factory=dict)  # at the end
     dead: dict[UnitsKey, float] = field(default_factory=dict)  # as `Listener.dead`, at the end
 
     @property
     def final(self) -> float:
-        """The middle of the last three losses, so that one lucky step does not decide."""
+        """The median of the last three losses, so that one lucky step does not decide."""
         return float(np.median(self.losses[-3:])) if math.isfinite(self.losses[-1]) else math.inf
 
     @property
@@ -228,7 +228,7 @@ class Case:
 
     @property
     def in_phases(self) -> bool:
-        """In a game of two players, such as a GAN, a loss that does not fall means nothing."""
+        """Whether the lab trains in phases, as a GAN does, so that its loss need not fall."""
         return callable(self.settings["train_only"]) and not self.constants
 
     def runs(self) -> bool:
@@ -247,7 +247,7 @@ class Case:
         return self._trials[key]
 
     def chart(self, title: str, *marks: Mark | Iterable[Mark]) -> Chart:
-        """Losses over steps, against the constant guess."""
+        """Chart losses over steps, against the constant guess."""
         guess = [Rule(y=self.constant, label="constant guess")] if self.constants else []
         log_y = spans_decades(*(mark.y for mark in marks if isinstance(mark, Line)))
         return Chart(title, *marks, guess, x="step", y="loss", log_y=log_y)

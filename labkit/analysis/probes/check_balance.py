@@ -22,7 +22,7 @@ from labkit.engine.schedules import base_of
 
 
 def penalty_dominates(case: Case) -> Iterator[Finding]:
-    """The evidence is its pull against the data's, or that the same steps go better without it."""
+    """Find a penalty that pulls far harder than the data, or without which a trial goes better."""
     parts = case.settings["regularization"]
     if not parts or case.doing_well or case.in_phases:
         return
@@ -37,55 +37,62 @@ def penalty_dominates(case: Case) -> Iterator[Finding]:
         )
         chart = Chart("Gradients", Bars(["data", "penalty"], [data, pull]), y="norm")
     elif reading := next((r for r in (origin, case.now) if _is_held_back(case, r)), None):
-        own, free = case.trial(reading), case.trial(reading, regularization=())
+        own, unregularized = case.trial(reading), case.trial(reading, regularization=())
         message = (
             f"The regularization shrinks the weights faster than the data shapes them. With it, "
             f"{TRIAL_STEPS} steps from step {reading.iteration} end with {own.outcome} before any "
-            f"penalty; without it, with {free.outcome}."
+            f"penalty; without it, with {unregularized.outcome}."
         )
-        chart = case.chart("Trials", own.line("as it is"), free.line("without regularization"))
-        evidence |= {"with": own.final, "without": free.final}
+        chart = case.chart(
+            "Trials", own.line("as it is"), unregularized.line("without regularization")
+        )
+        evidence |= {"with": own.final, "without": unregularized.final}
     else:
         return
     advice = "Make the coefficient smaller. If the weights have shrunk away, rewind first."
-    mend = {"regularization": [_weaker(part) for part in parts]}
+    fix = {"regularization": [_weaker(part) for part in parts]}
     yield Finding(
-        "penalty-dominates", "the regularization", message, advice, evidence, chart, mend=mend
+        "penalty-dominates", "the regularization", message, advice, evidence, chart, fix=fix
     )
 
 
 def _is_held_back(case: Case, reading: Reading) -> bool:
     if not case.experiments:
         return False
-    own, free = case.trial(reading), case.trial(reading, regularization=())
-    if not free.weights:
+    own, unregularized = case.trial(reading), case.trial(reading, regularization=())
+    if not unregularized.weights:
         return False
     long = case.iteration - reading.iteration > TRIAL_STEPS
     reached = min(own.final, case.now.loss) if long else own.final
     level = min(own.losses[0], case.scale) if case.constants else own.losses[0]
-    sizes = [_growth(reading, weights) for weights in (own.weights, free.weights)]
-    outrun = reached - free.final > case.scale / 10 and level - reached < (level - free.final) / 2
-    left = _growth(reading, case.now.weights) if long else sizes[0]
-    crushed = left < 0.25 and sizes[0] < 0.7 * sizes[1] and not level - reached > case.scale / 20
-    return crushed or (outrun and not 0.9 * sizes[1] < sizes[0] < 10)
+    sizes = [_growth(reading, weights) for weights in (own.weights, unregularized.weights)]
+    better_without = (
+        reached - unregularized.final > case.scale / 10
+        and level - reached < (level - unregularized.final) / 2
+    )
+    growth = _growth(reading, case.now.weights) if long else sizes[0]
+    weights_collapsed = (
+        growth < 0.25 and sizes[0] < 0.7 * sizes[1] and not level - reached > case.scale / 20
+    )
+    return weights_collapsed or (better_without and not 0.9 * sizes[1] < sizes[0] < 10)
 
 
 def _growth(before: Reading, weights: dict[str, Tensor]) -> float:
-    """The factor by which the middle weight matrix has grown."""
+    """The factor by which the median weight matrix has grown."""
     sizes = {name: norm(before.weights[name]) for name in matrices(before.weights)}
     factors = [norm(weights[n]) / size for n, size in sizes.items() if size and n in weights]
     return float(np.median(factors or [math.inf]))
 
 
 def _weaker(part: Regularizer) -> Regularizer:
-    """With a usual coefficient, and at most a hundredth of its own."""
+    """Copy a regularizer with a usual coefficient, at most a hundredth of its own."""
     usual = 1e-2 if isinstance(part, WeightDecay) and part.apply_lr else 1e-4
     coefficient = min(usual, float(f"{base_of(part.coefficient) / 100:.1g}"))
     return dataclasses.replace(part, coefficient=coefficient)
 
 
 def output_dominates(case: Case) -> Iterator[Finding]:
-    """A small term is meant to be small, and an output that is learned has no gradient left."""
+    """Find an output whose gradient drowns out another's in the layers that they share."""
     now = case.now
     if len(now.heads) < 2 or callable(case.settings["train_only"]):
         return
@@ -93,6 +100,7 @@ def output_dominates(case: Case) -> Iterator[Finding]:
         now if math.isfinite(now.loss) and not now.loss > 10 * case.origin.loss else case.origin
     )
     sizes, earlier = reading.head_gradients, case.origin.head_gradients
+    # A small `Term` is meant to be small.
     outputs = [h.name for h in now.heads if not isinstance(h.loss, Term) and h.name in sizes]
     if not outputs:
         return
@@ -101,7 +109,7 @@ def output_dominates(case: Case) -> Iterator[Finding]:
         sizes[strong] / sizes[weak],
         earlier.get(strong, 0) / earlier.get(weak, math.inf),
     )
-    learned = reading.skill(weak) > 0.5
+    learned = reading.skill(weak) > 0.5  # then it has little gradient left
     if not (min(ratio, before) > (300 if learned else 30) or (before > 100 and not learned)):
         return
     ratio = max(ratio, before) if ratio < 30 else ratio
@@ -124,7 +132,7 @@ def output_dominates(case: Case) -> Iterator[Finding]:
         f"output {strong!r}",
         *(message, "Standardize the targets, or even out the loss weights."),
         *({"ratio": ratio, "norms": sizes}, chart),
-        mend={"loss_weights": weights},
+        fix={"loss_weights": weights},
         _measure=Measure(f"loss of {weak!r}", partial(_output_loss, name=weak)),
     )
 

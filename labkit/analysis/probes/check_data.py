@@ -24,7 +24,7 @@ from labkit.engine.step import Step
 from labkit.runtime.objective import Head
 
 LARGE, SMALL = 20, 5e-3  # for the size of inputs, where the usual initializations expect 1
-MOST_COMPARED = 20_000  # training rows
+MAX_COMPARED = 20_000  # training rows
 IMBALANCE = 8  # the weight of the commonest class over that of a rare one
 
 
@@ -61,7 +61,7 @@ def unscaled_inputs(case: Case) -> Iterator[Finding]:
 
 
 def _outliers(case: Case) -> Finding | None:
-    """A few rows on another scale, such as gaps filled with 9999. A sample would miss them."""
+    """Find rows on another scale, such as gaps filled with 9999. A sample would miss them."""
     data, box = case.lab.data, case.box
     arrays = [x for x in leaves(getattr(data, "x", None)) if x.is_floating_point() and x.numel()]
     if data is None or data.rows is None or not arrays:
@@ -69,29 +69,29 @@ def _outliers(case: Case) -> Finding | None:
     ends = [end for x in arrays for end in x.reshape(len(x), -1).aminmax(dim=1)]
     sizes = torch.stack([end.cpu().float().abs() for end in ends]).nan_to_num(0, 0).amax(0)
     usual = sizes.kthvalue(math.ceil(0.98 * len(sizes))).values.item()
-    odd = (sizes > 100 * max(usual, 1)).nonzero().flatten()
-    if usual > LARGE or not len(odd):
+    outliers = (sizes > 100 * max(usual, 1)).nonzero().flatten()
+    if usual > LARGE or not len(outliers):
         return None
     box.restore(box.present)
     with (listener := Listener(box.model)).listening(), torch.no_grad():
-        box.forward(box.batches(1, data=data.take(odd[:1].repeat(2)))[0], stop="forward")
+        box.forward(box.batches(1, data=data.take(outliers[:1].repeat(2)))[0], stop="forward")
     fed = [_scale(x) for x in listener.inputs.values() if x is not None]
     if fed and "large" not in fed:
         return None
-    rows = data.rows[odd].tolist()
+    rows = data.rows[outliers].tolist()
     message = (
         f"The inputs of row {quoted(rows, 8)} reach {number(sizes.max().item())}, where most stay "
         f"within {number(usual)}. One such row can throw the weights far off."
     )
     advice = "Repair or drop those rows. Clipping limits the harm."
     chart = Chart("Largest input of each row", Line(data.rows, sizes), x="row", log_y=True)
-    mend = {} if case.settings["clip"] else {"clip": Clip(norm=1.0)}
+    fix = {} if case.settings["clip"] else {"clip": Clip(norm=1.0)}
     evidence = {"rows": rows, "size": sizes.max().item()}
-    return Finding("unscaled-inputs", "the inputs", message, advice, evidence, chart, mend=mend)
+    return Finding("unscaled-inputs", "the inputs", message, advice, evidence, chart, fix=fix)
 
 
 def _columns(x: Tensor) -> Tensor:
-    """[values, features]. A picture has too many pixels to count each as a feature."""
+    """Reshape inputs to [values, features]. All the pixels of a picture count as one feature."""
     return x.detach().cpu().double().reshape(-1, x.shape[-1] if x.ndim in (2, 3) else 1)
 
 
@@ -133,13 +133,13 @@ def class_imbalance(case: Case) -> Iterator[Finding]:
             "class-imbalance",
             f"the targets of {head.name!r}",
             *(message, advice, evidence, chart),
-            mend={"class_weight": balanced} if head.loss.kind != "any" else {},  # type: ignore[union-attr]
+            fix={"class_weight": balanced} if head.loss.kind != "any" else {},  # type: ignore[union-attr]
             _measure=Measure("balanced error", partial(_balanced_error, name=head.name)),
         )
 
 
 def _classes(head: Head, steps: Sequence[Step]) -> tuple[Tensor, Tensor, Tensor] | None:
-    """For each class: its weight in the loss, its number of samples, and the share found."""
+    """Return each class's weight in the loss, its number of samples, and its recall."""
     loss = head.loss
     if not isinstance(loss, Loss) or (found := counted(head, steps)) is None:
         return None
@@ -181,16 +181,16 @@ def validation_leak(case: Case) -> Iterator[Finding]:
     data = case.lab.data
     if data is None or data.validation is None:
         return
-    held = _rows(case, data.validation, 500)
-    train = _rows(case, None, MOST_COMPARED)
-    widths = [width for width in held if width in train and len(train[width]) > 1]
+    held_out = _rows(case, data.validation, 500)
+    train = _rows(case, None, MAX_COMPARED)
+    widths = [width for width in held_out if width in train and len(train[width]) > 1]
     if not widths:
         return
-    copies, total, expected = 0, sum(map(len, held.values())), 0.0
+    copies, total, expected = 0, sum(map(len, held_out.values())), 0.0
     measured = any(x.is_floating_point() for x in leaves(case.sample[0].x))
     for width in widths:
-        found, chance = _copies(held[width], train[width], measured)
-        copies, expected = copies + found, expected + chance * len(held[width])
+        found, chance = _copies(held_out[width], train[width], measured)
+        copies, expected = copies + found, expected + chance * len(held_out[width])
     if copies - expected < max(0.04 * total, 4 * math.sqrt(expected), 2):
         return
     message = (
@@ -219,9 +219,9 @@ def _rows(case: Case, data: Data | None, limit: int) -> dict[int, Tensor]:
     return {width: torch.cat(group)[:limit] for width, group in groups.items()}
 
 
-def _copies(held: Tensor, train: Tensor, measured: bool) -> tuple[int, float]:
-    """How many held rows have a copy or a near one in `train`, and each one's chance of that."""
-    generator, width = torch.Generator().manual_seed(0), held.shape[1]
+def _copies(held_out: Tensor, train: Tensor, measured: bool) -> tuple[int, float]:
+    """Count the held-out rows with a near copy in `train`, and give each one's chance of that."""
+    generator, width = torch.Generator().manual_seed(0), held_out.shape[1]
     std = train.std(0) if width <= 32 else train.std().expand(width)
     projection = torch.randn(width, 16, generator=generator) / std.where(std > 0, 1)[:, None]
     centre = train.mean(0)
@@ -244,4 +244,4 @@ def _copies(held: Tensor, train: Tensor, measured: bool) -> tuple[int, float]:
         # Measurements repeat only as often as their columns would if each were drawn on its own.
         rows = torch.randint(len(train), (300, width), generator=generator)
         chance = min(chance, share(distances(train.gather(0, rows))))
-    return round(share(distances(held)) * len(held)), chance
+    return round(share(distances(held_out)) * len(held_out)), chance

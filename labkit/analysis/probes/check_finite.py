@@ -21,6 +21,7 @@ LOOKAHEAD = 300  # steps, to find where a non-finite value that is known to come
 
 
 def non_finite(case: Case) -> Iterator[Finding]:
+    """Find the first non-finite value in the run, in its next steps, or in its data."""
     box, data = case.box, case.lab.data
     error, rows = None, _bad_rows(data)
     for step in np.flatnonzero(~np.isfinite(case.recorded))[:1].tolist():  # it went unchecked
@@ -46,7 +47,7 @@ def non_finite(case: Case) -> Iterator[Finding]:
 
 
 def _bad_rows(data: Data | None) -> list[int]:
-    """Where the arrays hold a NaN or an infinity. It may be masked, so this is only a suspicion."""
+    """The rows that hold a NaN or an infinity. It may be masked, so they are only suspects."""
     tensors = [] if data is None else list(leaves((data.x, data.y)))
     bad = [
         ~t.isfinite().reshape(len(t), -1).all(1).cpu() for t in tensors if not t.sum().isfinite()
@@ -102,7 +103,7 @@ def _failure(case: Case, error: NonFiniteError, suspects: list[int]) -> Finding:
             "step": step,
         },
         case.chart("Loss", *marks),
-        mend={"clip": Clip(norm=1.0)} if grew and not (in_data or case.settings["clip"]) else {},
+        fix={"clip": Clip(norm=1.0)} if grew and not (in_data or case.settings["clip"]) else {},
         _rank="bad data" if in_data else "",
         _since=error.iteration,
     )

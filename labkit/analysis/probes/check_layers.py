@@ -17,21 +17,21 @@ from labkit.data.trees import leaves
 from labkit.engine.clipping import Clip
 
 VANISHED, EXPLODED = 1e-3, 300  # for `Reading.gains`, which in a healthy network lie near 1
-FEWEST_SAMPLES = 16  # a unit that fewer leave off may just be choosy
+MIN_SAMPLES = 16  # on fewer, a healthy unit may be off by chance
 
-Look = Callable[[Case, Reading, bool], Finding | None]  # the flag asks for a blatant case only
+LayerCheck = Callable[[Case, Reading, bool], Finding | None]  # the flag is `severe_only`
 
 
-def lasting(look: Look) -> Callable[[Case], Iterator[Finding]]:
-    """A check of the start and the present. What a run has overcome is no finding."""
+def at_start_and_now(find: LayerCheck) -> Callable[[Case], Iterator[Finding]]:
+    """Apply a check to the start and the present. What a run has overcome is no finding."""
 
     def check(case: Case) -> Iterator[Finding]:
         start, now = case.start, case.now
         untrained = start is not None and not start.skill() > DOING_WELL
-        early = look(case, start, False) if start and untrained else None
+        early = find(case, start, False) if start and untrained else None
         late = None
         if math.isfinite(now.loss) and not (now is start and untrained):
-            late = look(case, now, case.doing_well and not early)
+            late = find(case, now, case.doing_well and not early)
         if late and not early:
             late._rank = f"later {late.code}"
         elif early and not late and now is not start:
@@ -39,12 +39,12 @@ def lasting(look: Look) -> Callable[[Case], Iterator[Finding]]:
         if finding := late or (None if case.doing_well else early):
             yield finding
 
-    check.__name__ = look.__name__
+    check.__name__ = find.__name__
     return check
 
 
-@lasting
-def identical_units(case: Case, reading: Reading, blatant: bool) -> Finding | None:
+@at_start_and_now
+def identical_units(case: Case, reading: Reading, severe_only: bool) -> Finding | None:
     """Find units with equal weights. Zeros get a trial, as training may tell them apart."""
     modules, last = dict(case.box.model.named_modules()), list(reading.gains)[-1:]
     for name, weight in reading.weights.items():
@@ -82,16 +82,16 @@ def _copies(weight: Tensor, either: bool) -> float:
     return max(share, _copies(rows.T, False)) if either and weight.ndim == 2 else share
 
 
-@lasting
-def dead_units(case: Case, reading: Reading, blatant: bool) -> Finding | None:
+@at_start_and_now
+def dead_units(case: Case, reading: Reading, severe_only: bool) -> Finding | None:
     """Find units that are always off, beyond the half of a layer that may be so by chance."""
     layers = [u for u in reading.listener.units.values() if u.kind in OFF_BELOW]
-    layers = [u for u in layers if u.count >= FEWEST_SAMPLES * len(u.peaks)]
-    blatant = blatant and not (killed_by_rate(case) and reading is case.now)
+    layers = [u for u in layers if u.count >= MIN_SAMPLES * len(u.peaks)]
+    severe_only = severe_only and not (killed_by_rate(case) and reading is case.now)
 
     def is_dead(units: Units) -> bool:
         limit = min(0.5 + 1.25 / math.sqrt(len(units.peaks)), 0.99)
-        return units.dead > max(limit, 0.9 if blatant else 0.6)
+        return units.dead > max(limit, 0.9 if severe_only else 0.6)
 
     if (units := next(filter(is_dead, layers), None)) is None:
         return None
@@ -118,11 +118,13 @@ def killed_by_rate(case: Case) -> bool:
     return spared and lower.final < own.final
 
 
-@lasting
-def saturated_units(case: Case, reading: Reading, blatant: bool) -> Finding | None:
+@at_start_and_now
+def saturated_units(case: Case, reading: Reading, severe_only: bool) -> Finding | None:
     """Find units in their flat ends. Training drives a tanh there, so later more is allowed."""
     layers = [u for u in reading.listener.units.values() if u.kind in FLAT_BEYOND and u.hidden]
-    limit = 0.95 if blatant else 0.7 if reading.skill() > 0.1 and reading is not case.start else 0.5
+    limit = (
+        0.95 if severe_only else 0.7 if reading.skill() > 0.1 and reading is not case.start else 0.5
+    )
     if (units := next((each for each in layers if each.saturated > limit), None)) is None:
         return None
     message = (
@@ -140,10 +142,10 @@ def saturated_units(case: Case, reading: Reading, blatant: bool) -> Finding | No
     return Finding("saturated-units", units.where, message, advice, evidence, chart)
 
 
-@lasting
-def vanishing_gradients(case: Case, reading: Reading, blatant: bool) -> Finding | None:
+@at_start_and_now
+def vanishing_gradients(case: Case, reading: Reading, severe_only: bool) -> Finding | None:
     gains = reading.gains
-    if blatant or len(gains) < 2:
+    if severe_only or len(gains) < 2:
         return None
     start = case.start or reading
     if any(not weight.any() for weight in start.weights.values() if weight.ndim > 1):
@@ -161,12 +163,12 @@ def vanishing_gradients(case: Case, reading: Reading, blatant: bool) -> Finding 
     return Finding("vanishing-gradients", _layer(first), message, advice, evidence, _gains(gains))
 
 
-@lasting
-def exploding_gradients(case: Case, reading: Reading, blatant: bool) -> Finding | None:
+@at_start_and_now
+def exploding_gradients(case: Case, reading: Reading, severe_only: bool) -> Finding | None:
     """Find gradients that grow with depth. A large last layer shows as the initial loss."""
     gains = {name: math.inf if math.isnan(g) else g for name, g in reading.gains.items()}
     if (
-        blatant
+        severe_only
         or len(gains) < 2
         or not all(x.isfinite().all() for x in leaves(reading.steps[0].inputs))
     ):
@@ -192,7 +194,7 @@ def exploding_gradients(case: Case, reading: Reading, blatant: bool) -> Finding 
         "exploding-gradients",
         _layer(worst),
         *(message, advice, {"gains": reading.gains}, _gains(gains)),
-        mend={} if case.settings["clip"] else {"clip": Clip(norm=1.0)},
+        fix={} if case.settings["clip"] else {"clip": Clip(norm=1.0)},
         _rank="" if growth > 30 * EXPLODED else "steep gradients",
     )
 

@@ -22,8 +22,8 @@ from labkit.engine.regularizers import WeightDecay
 from labkit.engine.step import Step
 from labkit.engine.updaters import Adam
 
-LEARNED = 0.03  # the least skill that counts
-FEWEST_STEPS, LONG = 20, 500  # in between, a run that has learned nothing may have only begun
+LEARNED = 0.03  # the min skill that counts
+MIN_STEPS, LONG_RUN = 20, 500  # in between, a run that has learned nothing may have only begun
 
 
 class Fit(NamedTuple):
@@ -35,7 +35,7 @@ class Fit(NamedTuple):
     curve: np.ndarray  # of the validation loss, by epoch
     constants: tuple[float, float]  # on the training and the validation rows
     more_errors: float  # on the validation rows; NaN if it does not classify
-    held: list[Batch]
+    held_out: list[Batch]
 
     @property
     def best(self) -> float:
@@ -43,34 +43,34 @@ class Fit(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return sum(map(rows_of, self.held))
+        return sum(map(rows_of, self.held_out))
 
 
 def generalization(case: Case) -> Iterator[Finding]:
-    """Both `nothing-to-learn` and `overfitting`, which share their measurements."""
+    """Find `nothing-to-learn` and `overfitting`, which share their measurements."""
     if not (case.iteration and case.constants and math.isfinite(case.now.loss)):
         return
     for fit in _fits(case):
-        if case.iteration >= (FEWEST_STEPS if case.experiments else LONG):
+        if case.iteration >= (MIN_STEPS if case.experiments else LONG_RUN):
             by_heart = fit.train < 1 - LEARNED
             if _learns_by_heart(case, fit) if by_heart else _is_stuck(case, fit):
                 yield _nothing_to_learn(case, fit, by_heart)
                 yield from forgetting(case)
-        if fit.held and _overfits(fit):
+        if fit.held_out and _overfits(fit):
             yield _overfitting(case, fit)
 
 
 def _fits(case: Case) -> list[Fit]:
     box, data, fits = case.box, case.lab.data, []
     box.restore(box.present)
-    held = sample_of(box, data.validation) if data and data.validation else []
+    held_out = sample_of(box, data.validation) if data and data.validation else []
     with torch.no_grad():
         seen = [box.forward(batch, training=False) for batch in case.sample]
-        unseen = [box.forward(batch, training=False) for batch in held]
+        unseen = [box.forward(batch, training=False) for batch in held_out]
     for head in (head for head in heads_of(seen[0]) if head.name in case.constants):
         name, constants = head.name, (case.constants[head.name], math.nan)
         train, val, errors = _mean(seen, name), math.nan, math.nan
-        if held:
+        if held_out:
             constants, val = (constants[0], constant_loss(head, unseen)), _mean(unseen, name)
             errors = error_rate(head, unseen) - error_rate(head, seen)
         curve = case.epochs.get(f"val_{name}_loss", np.empty(0))
@@ -80,7 +80,7 @@ def _fits(case: Case) -> list[Fit]:
             # Batch norm's running statistics lag, so eval mode says nothing of learning yet.
             train, val, curve = case.now.losses[name], math.nan, np.empty(0)
         shares = train / constants[0], val / constants[1], curve / constants[1]
-        fits.append(Fit(name, *shares, constants, errors, held))
+        fits.append(Fit(name, *shares, constants, errors, held_out))
     return fits
 
 
@@ -100,20 +100,20 @@ def _overfits(fit: Fit) -> bool:
 
 
 def _is_stuck(case: Case, fit: Fit) -> bool:
-    """Many runs idle near the constant guess for a while, and then fall."""
+    """Whether the loss stays at the constant guess. Many runs idle there first, and then fall."""
     if fit.val < 1 - 2 * LEARNED:
         return False
-    if case.iteration >= LONG:
+    if case.iteration >= LONG_RUN:
         return True
-    if len(case.pool) < 4 and not fit.held:
+    if len(case.pool) < 4 and not fit.held_out:
         return case.iteration >= 100 and case.trial(case.now).final > (1 - LEARNED) * case.scale
     return not _held_out_trial(case, fit)[0]
 
 
 def _learns_by_heart(case: Case, fit: Fit) -> bool:
-    if fit.held:
+    if fit.held_out:
         never = fit.best > 1 - LEARNED and fit.val > fit.train + LEARNED and fit.rows >= 30
-        return never and (case.iteration >= LONG or not _held_out_trial(case, fit)[0])
+        return never and (case.iteration >= LONG_RUN or not _held_out_trial(case, fit)[0])
     if not case.experiments or case.start is None or len(case.pool) < 4:
         return False
     gains, fitted = _held_out_trial(case, fit)
@@ -123,17 +123,19 @@ def _learns_by_heart(case: Case, fit: Fit) -> bool:
 def _held_out_trial(case: Case, fit: Fit) -> tuple[bool, float]:
     """Train afresh with Adam: do rows that are held out gain, and how much do the others?"""
     box, name, split = case.box, fit.name, len(case.pool) * 3 // 4
-    kept, held = (case.pool, fit.held) if fit.held else (case.pool[:split], case.pool[split:])
+    training, held_out = (
+        (case.pool, fit.held_out) if fit.held_out else (case.pool[:split], case.pool[split:])
+    )
     box.restore((case.start or case.now).state | {"updater": {}}, updater=Adam(3e-3))
     with torch.no_grad():
-        steps = [box.forward(batch) for batch in held]
+        steps = [box.forward(batch) for batch in held_out]
     constant = constant_loss(next(head for head in heads_of(steps[0]) if head.name == name), steps)
-    for done, batch in zip(range(1, 241), itertools.cycle(kept)):
+    for done, batch in zip(range(1, 241), itertools.cycle(training)):
         if box.train(batch) is None:
             return False, 0
-        if done % 30 == 0 and mean_loss(box, held, name) < (1 - LEARNED) * constant:
+        if done % 30 == 0 and mean_loss(box, held_out, name) < (1 - LEARNED) * constant:
             return True, math.nan
-    return False, 1 - mean_loss(box, kept[:16], name) / fit.constants[0]
+    return False, 1 - mean_loss(box, training[:16], name) / fit.constants[0]
 
 
 def _nothing_to_learn(case: Case, fit: Fit, by_heart: bool) -> Finding:
@@ -169,16 +171,16 @@ def _overfitting(case: Case, fit: Fit) -> Finding:
             advice = (
                 f"Go back to the best epoch, with lab.rewind({best}) or lk.EarlyStopping. {advice}"
             )
-    mend = {}
+    fix = {}
     if case.lr:  # enough to forget a weight within a few hundred steps
         decay = WeightDecay(float(f"{0.01 / case.lr:.1g}"))
-        mend["regularization"] = [*case.settings["regularization"], decay]
+        fix["regularization"] = [*case.settings["regularization"], decay]
     evidence = {"loss": train, "val_loss": val, "best_iteration": best}
     return Finding(
         "overfitting",
         f"output {fit.name!r}",
         *(message, advice, evidence, _curves(case)),
-        mend=mend,
+        fix=fix,
         _measure=Measure("validation loss", _validation_loss),
         _since=best,
     )

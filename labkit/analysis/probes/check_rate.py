@@ -14,12 +14,12 @@ from labkit.analysis.probes.layers import norm
 from labkit.charts import Chart, Line
 from labkit.engine.schedules import value_at
 
-CLEARLY = 0.15  # of `Case.scale`: a difference between two losses that is no accident
+CLEAR_GAP = 0.15  # of `Case.scale`: a difference between two losses that is no accident
 BLOWN_UP = 5  # times the loss of knowing nothing
 
 
 def lr_too_high(case: Case) -> Iterator[Finding]:
-    """The evidence is that the same steps go clearly better at a tenth of the rate, or less."""
+    """Find a rate at which the same steps go clearly worse than at a tenth of it, or less."""
     if not case.lr:
         return
     blow_up = _blow_up(case)
@@ -29,12 +29,12 @@ def lr_too_high(case: Case) -> Iterator[Finding]:
             chart = case.chart("Loss", Line(case.recorded))
             yield _too_high(case, 0.1, f"{opening}It has not recovered.", chart, {})
         return
-    # From the origin, as the damage may be past mending; from now, as the rate may be a floor.
+    # From the origin, as the damage may be past fixing; from now, as the rate may be a floor.
     kills = killed_by_rate(case)
     for reading in [case.now] if case.doing_well and not kills else [case.origin, case.now]:
         blew_up = bool(opening) and reading is case.origin
         trials = {k: case.trial(reading, k) for k in (1, 0.1)} if kills else {}
-        if trials := _calmer_trials(case, reading, blew_up) or trials:
+        if trials := _better_at_lower_rates(case, reading, blew_up) or trials:
             factor = min(trials.keys() - {1}, key=lambda each: trials[each].final)
             message = (
                 f"{opening}At lr={case.lr:g}, {TRIAL_STEPS} steps from step {reading.iteration} "
@@ -49,24 +49,24 @@ def lr_too_high(case: Case) -> Iterator[Finding]:
 
 
 def _blow_up(case: Case) -> int | None:
-    """The step at which the loss went through the roof under these settings, if it stayed bad."""
+    """The step at which the loss blew up under these settings, if it stayed bad."""
     first = case.origin.iteration if case.start else 0
     since = case.recorded[first:]
     if not len(since) or (case.now.skill() > 0.1 if case.constants else case.now.loss < since[0]):
         return None
-    blown = np.flatnonzero(~(since <= _roof(case, since[0])))
+    blown = np.flatnonzero(~(since <= _blow_up_limit(case, since[0])))
     return first + int(blown[0]) if len(blown) and blown[0] else None
 
 
-def _roof(case: Case, first: float) -> float:
+def _blow_up_limit(case: Case, first: float) -> float:
     return first + (BLOWN_UP - 1) * float(np.fmax(abs(first), case.scale))
 
 
-def _calmer_trials(case: Case, reading: Reading, blew_up: bool) -> dict[float, Trial]:
+def _better_at_lower_rates(case: Case, reading: Reading, blew_up: bool) -> dict[float, Trial]:
     """The trials by their factor on the rate, if a lower one does clearly better."""
     own = case.trial(reading)
-    first, wild = own.losses[0], own.peak > _roof(case, own.losses[0])
-    if not math.isfinite(first) or (case.in_phases and not wild):
+    first, spiked = own.losses[0], own.peak > _blow_up_limit(case, own.losses[0])
+    if not math.isfinite(first) or (case.in_phases and not spiked):
         return {}
     reached, share = own.final, 0.5
     if case.iteration - case.origin.iteration > TRIAL_STEPS:  # then a rough start is forgiven
@@ -76,22 +76,24 @@ def _calmer_trials(case: Case, reading: Reading, blew_up: bool) -> dict[float, T
         return {}
     lower = _lower_rates(case, reading)
     best = min(lower.values(), key=lambda trial: trial.final)
-    outrun = min(reached, own.final) - best.final > CLEARLY * case.scale
-    outrun &= level - reached < share * (level - best.final)
-    wrecked = blew_up or (wild and reached > level - 0.1 * abs(level))
-    tamed = best.peak < _roof(case, first) and best.final <= first + 0.05 * abs(first)
-    return {1.0: own, **lower} if outrun or (wrecked and tamed) else {}
+    beaten = min(reached, own.final) - best.final > CLEAR_GAP * case.scale
+    beaten &= level - reached < share * (level - best.final)
+    diverged = blew_up or (spiked and reached > level - 0.1 * abs(level))
+    stable_at_lower = best.peak < _blow_up_limit(case, first) and best.final <= first + 0.05 * abs(
+        first
+    )
+    return {1.0: own, **lower} if beaten or (diverged and stable_at_lower) else {}
 
 
 def _lower_rates(case: Case, reading: Reading) -> dict[float, Trial]:
-    """A tenth, a hundredth, and so on while the loss keeps gaining by it."""
+    """Try a tenth of the rate, a hundredth, and so on while the loss keeps gaining by it."""
     trials: dict[float, Trial] = {}
     last, power = case.trial(reading), 0
     for _ in range(5):
         power += 2 if last.peak > 1e6 * abs(last.losses[0]) and power else 1
         trial = trials[10.0**-power] = case.trial(reading, 10.0**-power)
         calm = trial.peak < trial.losses[0] + max(abs(trial.losses[0]), case.scale)
-        margin = CLEARLY * case.scale if power > 1 else 0
+        margin = CLEAR_GAP * case.scale if power > 1 else 0
         if calm and not trial.final < last.final - margin:
             break
         last = trial
@@ -101,15 +103,19 @@ def _lower_rates(case: Case, reading: Reading) -> dict[float, Trial]:
 def _too_high(case: Case, factor: float, message: str, chart: Chart, evidence: dict) -> Finding:
     assert case.lr is not None
     advice = "Lower the rate. If the loss blew up, first rewind to before that."
-    mend, evidence = {"lr": float(f"{case.lr * factor:.2g}")}, {"lr": case.lr, **evidence}
-    return Finding("lr-too-high", "the updater", message, advice, evidence, chart, mend=mend)
+    fix, evidence = {"lr": float(f"{case.lr * factor:.2g}")}, {"lr": case.lr, **evidence}
+    return Finding("lr-too-high", "the updater", message, advice, evidence, chart, fix=fix)
 
 
 def lr_too_low(case: Case) -> Iterator[Finding]:
-    """The evidence is that the weights hardly move, and a far higher rate does far more."""
+    """Find a rate at which the weights hardly move, while a far higher one does far more."""
     if case.lr is None or case.doing_well or case.in_phases or not math.isfinite(case.now.loss):
         return
-    if finding := _outrun(case) if case.experiments and case.lr else _standing_still(case):
+    if (
+        finding := _slower_than_higher_rates(case)
+        if case.experiments and case.lr
+        else _standing_still(case)
+    ):
         yield finding
 
 
@@ -124,7 +130,7 @@ def _standing_still(case: Case) -> Finding | None:
     return _too_low(message, case.chart("Loss", Line(case.recorded)), {"moved": moved}, {})
 
 
-def _outrun(case: Case) -> Finding | None:
+def _slower_than_higher_rates(case: Case) -> Finding | None:
     origin, now, lr = case.origin, case.now, case.lr or 0
     own, done = case.trial(origin), case.iteration - origin.iteration
     peak = max([own.rate, *case.rates[origin.iteration :]])
@@ -134,8 +140,10 @@ def _outrun(case: Case) -> Finding | None:
     ratio, had_time = float(np.median(list(own.ratios.values()))), done >= 200
     if not 0 < ratio < (1e-3 if had_time else 1.5e-4):
         return None
-    least = max(2, math.ceil(math.log10(3e-4 / ratio)))
-    trials = {10.0**power: case.trial(origin, 10.0**power) for power in range(least, least + 3)}
+    min_power = max(2, math.ceil(math.log10(3e-4 / ratio)))
+    trials = {
+        10.0**power: case.trial(origin, 10.0**power) for power in range(min_power, min_power + 3)
+    }
     factor = min(trials, key=lambda each: trials[each].final)
     gain, pace = (
         own.losses[0] - trials[factor].final,
@@ -143,25 +151,25 @@ def _outrun(case: Case) -> Finding | None:
     )
     if done > TRIAL_STEPS:
         pace = (origin.loss - now.loss) / done
-    outrun = gain > case.scale / 20 and pace * max(done, 300) < gain / 5
+    beaten = gain > case.scale / 20 and pace * max(done, 300) < gain / 5
     frozen = max(own.ratios.values()) < 1e-5 and now.skill() <= 0.05
-    if not (frozen or (outrun and (had_time or factor > 100))):
+    if not (frozen or (beaten and (had_time or factor > 100))):
         return None
     message = f"At lr={lr:g}, a step moves the weights by {ratio:.0e} of their size."
-    if outrun:
+    if beaten:
         message += (
             f" A trial of {TRIAL_STEPS} steps ends with {own.outcome}; at {lr * factor:.2g}, with "
             f"{trials[factor].outcome}."
         )
     trials = {1.0: own, **trials}
     evidence = {"ratio": ratio, "losses": {lr * k: trial.final for k, trial in trials.items()}}
-    better = lr * (factor if outrun else 10.0**least)
+    better = lr * (factor if beaten else 10.0**min_power)
     return _too_low(message, _trials(case, trials), evidence, {"lr": float(f"{better:.2g}")})
 
 
-def _too_low(message: str, chart: Chart, evidence: dict, mend: dict) -> Finding:
+def _too_low(message: str, chart: Chart, evidence: dict, fix: dict) -> Finding:
     advice = "Raise the rate. lab.find_lr() suggests one."
-    return Finding("lr-too-low", "the updater", message, advice, evidence, chart, mend=mend)
+    return Finding("lr-too-low", "the updater", message, advice, evidence, chart, fix=fix)
 
 
 def _rates(case: Case) -> list[float]:

@@ -26,6 +26,7 @@ RESHAPES = (
 
 
 def double_softmax(case: Case) -> Iterator[Finding]:
+    """Find a model that returns probabilities to a loss that does not take them."""
     reading = case.start or case.now
     step = reading.steps[0]
     for head in reading.heads:
@@ -104,18 +105,20 @@ def initial_loss(case: Case) -> Iterator[Finding]:
 def no_gradient(case: Case) -> Iterator[Finding]:
     """Find parameters with no gradient, unless frozen or only of an output with no loss."""
     now = case.now
-    cut = [n for n in now.weights if n not in now.gradients]
-    if cut:
-        spared = _spared(case)
-        cut = [name for name in cut if name not in spared and not _has_moved(case, name)]
-    names = cut + _unregistered(case)
+    unreached = [n for n in now.weights if n not in now.gradients]
+    if unreached:
+        exempt = _exempt(case)
+        unreached = [
+            name for name in unreached if name not in exempt and not _has_moved(case, name)
+        ]
+    names = unreached + _unregistered(case)
     message = "The loss does not depend on them: they are detached, unused or run under no_grad."
     advice = "Look in forward for .detach(), .data, .item(), torch.no_grad() or a layer left out."
-    if names and not cut:
+    if names and not unreached:
         message = "They are in a plain list or dict, where the model does not know of them."
         advice = "Hold layers in nn.ModuleList or nn.ModuleDict."
     elif not names and now.loss != 0 and math.isfinite(now.loss):
-        names = _silent(case)
+        names = _with_zero_gradient(case)
         message = "Their gradient is exactly zero on every sample."
         advice = "Look after them for dead units, zero weights, or a step such as round or sign."
     if names:
@@ -130,8 +133,8 @@ def no_gradient(case: Case) -> Iterator[Finding]:
         )
 
 
-def _spared(case: Case) -> set[str]:
-    """What only an output without a loss depends on; in phases, what is not the loss's turn."""
+def _exempt(case: Case) -> set[str]:
+    """The parameters that need no gradient: of an output with no loss, or of another phase."""
     if callable(case.settings["train_only"]) and case.now.gradients:
         return set(case.now.weights)
     case.box.restore(case.box.present)
@@ -148,7 +151,7 @@ def _has_moved(case: Case, name: str) -> bool:
     return name in origin.gradients or not (before is None or before.equal(case.now.weights[name]))
 
 
-def _silent(case: Case) -> list[str]:
+def _with_zero_gradient(case: Case) -> list[str]:
     """The parameters whose gradient stays zero, unless all is learned."""
     now, box = case.now, case.box
     alive = {name.rpartition(".")[0] or name for name, size in now.gradients.items() if size}

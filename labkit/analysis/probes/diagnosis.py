@@ -1,4 +1,4 @@
-"""Running the checks, putting causes before symptoms, and trying the mends."""
+"""Running the checks, putting causes before symptoms, and trying the fixes."""
 
 from __future__ import annotations
 
@@ -63,8 +63,13 @@ ORDER = (
     *("validation-leak", "lr-too-low", "class-imbalance"),
     *("nothing-to-learn", "overfitting", "memorized"),
 )
-# With these, a higher rate is no mend, even if it moves the loss.
-STIFLING = {"no-gradient", "identical-units", "vanishing-gradients", "unscaled-inputs"}
+# With these, a higher rate may move the loss, but leaves the cause.
+NOT_FIXED_BY_HIGHER_LR = {
+    "no-gradient",
+    "identical-units",
+    "vanishing-gradients",
+    "unscaled-inputs",
+}
 
 TRAINING_LOSS = Measure("training loss", lambda box: mean_loss(box, sample_of(box)))
 
@@ -90,10 +95,10 @@ _alerts: weakref.WeakKeyDictionary[Run, _CachedAlerts] = weakref.WeakKeyDictiona
 
 
 def diagnose(lab: Run, confirm: bool = False) -> Diagnosis:
-    """What is wrong with a fresh or trained lab, as a list of findings with causes first.
+    """Find what is wrong with a fresh or trained lab: a list of findings, with causes first.
 
     It reads the data, the model as it is and as it started, and the history, and makes short
-    trials at other rates. With `confirm`, each mend that is a setting is tried on a fork from
+    trials at other rates. With `confirm`, each fix that is a setting is tried on a fork from
     before the trouble, beside an unchanged control. The run itself is not changed.
 
     >>> lk.probes.diagnose(lab)
@@ -105,11 +110,11 @@ def diagnose(lab: Run, confirm: bool = False) -> Diagnosis:
     """
     diagnosis = _examine(lab, experiments=True)
     for finding in diagnosis if confirm else ():
-        if finding.mend:
+        if finding.fix:
             try:
                 finding.confirmation = _confirm(lab, finding)
             except Exception as error:  # such as a lab that cannot be forked
-                diagnosis.skipped[f"trying the mend for {finding.code}"] = _reason(error)
+                diagnosis.skipped[f"trying the fix for {finding.code}"] = _reason(error)
     return diagnosis
 
 
@@ -151,7 +156,7 @@ def _examine(lab: Run, experiments: bool) -> Diagnosis:
                 if not findings and not case.runs():
                     raise
                 skipped[check.__name__.replace("_", " ")] = _reason(error)
-    if STIFLING & {finding.code for finding in findings}:
+    if NOT_FIXED_BY_HIGHER_LR & {finding.code for finding in findings}:
         findings = [finding for finding in findings if finding.code != "lr-too-low"]
     findings.sort(key=lambda finding: ORDER.index(finding._rank or finding.code))
     distinct = {(finding.code, finding.where): finding for finding in reversed(findings)}
@@ -163,7 +168,7 @@ def _confirm(lab: Run, finding: Finding) -> Confirmation:
     start = max(origin, min(finding._since or 0, lab.iteration) - 100)
     stride = math.ceil(min(max(lab.iteration - start, 100), 400) / 5)
     measure, curves = finding._measure or TRAINING_LOSS, []
-    for changes in ({}, finding.mend):
+    for changes in ({}, finding.fix):
         fork, curve = fork_from(lab, start), np.full(6, np.nan)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the run itself gives them

@@ -16,7 +16,7 @@ from labkit.engine.formula import spell
 
 
 class Measure(NamedTuple):
-    """The metric by which a mend is judged: a function of a sandbox, where less is better."""
+    """The metric by which a fix is judged: a function of a sandbox, where lower is better."""
 
     name: str
     take: Callable[[Sandbox], float]
@@ -45,7 +45,7 @@ class Confirmation(Plottable):
     def __repr__(self) -> str:
         return (
             f"Tried from step {self.iterations[0]} to {self.iterations[-1]}: the {self.measure} "
-            f"ends at {number(self.fixed[-1])} with the mend, and {number(self.control[-1])} "
+            f"ends at {number(self.fixed[-1])} with the fix, and {number(self.control[-1])} "
             f"without. It {'helped' if self.helped else 'did not help'}."
         )
 
@@ -53,7 +53,7 @@ class Confirmation(Plottable):
         curves = {"control": self.control, "fixed": self.fixed}
         lines = [Line(self.iterations, y, label=name, dots=True) for name, y in curves.items()]
         log_y = spans_decades(*curves.values())
-        return [Chart("The mend, tried on a fork", lines, x="step", y=self.measure, log_y=log_y)]
+        return [Chart("The fix, tried on a fork", lines, x="step", y=self.measure, log_y=log_y)]
 
 
 @dataclass(eq=False, repr=False)
@@ -61,7 +61,7 @@ class Finding(Plottable):
     """One thing that is wrong: its `code`, `where` it is, a `message`, and `advice` on what to try.
 
     `evidence` holds the measurements, and `plot()` draws them. If the advice is a setting,
-    `lab.set(**finding.mend)` follows it, and `confirmation` is the result of trying that.
+    `lab.set(**finding.fix)` follows it, and `confirmation` is the result of trying that.
     """
 
     code: str
@@ -71,11 +71,16 @@ class Finding(Plottable):
     evidence: dict[str, Any]
     _chart: Chart
     _: KW_ONLY
-    mend: dict[str, Any] = field(default_factory=dict)
+    fix: dict[str, Any] = field(default_factory=dict)
     confirmation: Confirmation | None = None
     _rank: str = ""  # its place among causes and symptoms, where that is not its code's
     _measure: Measure | None = None
     _since: int | None = None  # the step at which the trouble showed
+
+    @property
+    def mend(self) -> dict[str, Any]:
+        """Another name for `fix`."""
+        return self.fix
 
     def __repr__(self) -> str:
         return "\n  ".join([f"{self.code}, in {self.where}", *self._paragraphs()])
@@ -92,7 +97,7 @@ class Finding(Plottable):
         return [self._chart, *(self.confirmation.charts() if self.confirmation else ())]
 
     def _paragraphs(self) -> list[str]:
-        settings = ", ".join(f"{name}={spell(value)}" for name, value in self.mend.items())
+        settings = ", ".join(f"{name}={spell(value)}" for name, value in self.fix.items())
         advice = f"Try: {self.advice}" + f" The setting: {settings}." * bool(settings)
         return [self.message, advice, *([repr(self.confirmation)] if self.confirmation else ())]
 
@@ -139,7 +144,7 @@ def _display(result: Finding | Diagnosis) -> None:
 
 
 def number(value: float) -> str:
-    """A number with two digits. Those of a run that blew up differ between processors."""
+    """Write a number with two digits. A huge one gets none, as they differ between processors."""
     if not np.isfinite(value):
         return "no finite value"
     if abs(value) > 1e6:

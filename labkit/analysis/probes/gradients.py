@@ -18,7 +18,7 @@ from labkit.engine.model import name_outputs
 from labkit.engine.step import Step
 from labkit.journal.view import Run
 
-MOST_SHOWN = 10
+MAX_SHOWN = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,7 +49,7 @@ class SampleGradients(Plottable):
         return f"SampleGradients({len(self.rows)} samples, noise={self.noise:.3g})"
 
     def charts(self) -> list[Chart]:
-        top = np.argsort(-abs(self.influence), kind="stable")[:MOST_SHOWN]
+        top = np.argsort(-abs(self.influence), kind="stable")[:MAX_SHOWN]
         names = np.array([f"row {row}" for row in self.rows])
         drivers = Bars(names[top].tolist(), self.influence[top], horizontal=True)
         points = Points(self.losses, self.norms, names=names)

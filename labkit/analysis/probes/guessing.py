@@ -29,7 +29,7 @@ def class_axis(head: Head, step: Step) -> int | None:
 
 
 def counted(head: Head, steps: Sequence[Step]) -> tuple[Tensor, Tensor, Tensor] | None:
-    """What is not masked: outputs [n, k], targets [n] or [n, k], and weights like those."""
+    """Gather what is not masked: outputs [n, k], targets [n] or [n, k], and weights like those."""
     if not isinstance(head.loss, Loss):
         return None
     axis, parts = class_axis(head, steps[0]), []
@@ -53,9 +53,13 @@ def counted(head: Head, steps: Sequence[Step]) -> tuple[Tensor, Tensor, Tensor] 
     if len({part[0].shape[1] for part in parts}) > 1:
         return None
     outputs, targets, weights = (torch.cat(each).cpu() for each in zip(*parts))
-    kept = weights.reshape(len(weights), -1).any(1)
+    unmasked = weights.reshape(len(weights), -1).any(1)
     targets = targets.where(weights != 0, 0)
-    return (outputs[kept].double(), targets[kept], weights[kept].double()) if kept.any() else None
+    return (
+        (outputs[unmasked].double(), targets[unmasked], weights[unmasked].double())
+        if unmasked.any()
+        else None
+    )
 
 
 def class_totals(labels: Tensor, weights: Tensor, classes: int) -> Tensor:
@@ -65,7 +69,7 @@ def class_totals(labels: Tensor, weights: Tensor, classes: int) -> Tensor:
 
 
 def constant_loss(head: Head, steps: Sequence[Step]) -> float:
-    """The least loss among the constants that are best for the usual losses. NaN if none fits."""
+    """The min loss among the constants that are best for the usual losses. NaN if none fits."""
     if (found := counted(head, steps)) is None:
         return math.nan
     outputs, targets, weights = found

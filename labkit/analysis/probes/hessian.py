@@ -19,7 +19,7 @@ from labkit.data.data import whole_number
 from labkit.journal.view import Run
 
 Product = Callable[[Tensor], Tensor]
-MOST_LANCZOS_STEPS = 40
+MAX_LANCZOS_STEPS = 40
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,10 +57,10 @@ class Curvature(Plottable):
         if (limits == limits[0]).all():
             limit = Rule(y=limits[0], label="2 / lr")
         top = Line(steps, self.tops, dots=True, label="top eigenvalue")
-        spread = Band(steps, traces - errors, traces + errors)
+        band = Band(steps, traces - errors, traces + errors)
         return [
             Chart("Sharpness", top, limit, x="step", log_y=bool((self.tops > 0).all())),
-            Chart("Trace of the Hessian", spread, Line(steps, traces, dots=True), x="step"),
+            Chart("Trace of the Hessian", band, Line(steps, traces, dots=True), x="step"),
         ]
 
 
@@ -98,10 +98,10 @@ def _hessian(loss: Tensor, parameters: dict[str, Tensor]) -> tuple[Product, int]
 
 
 def top_eigenvalue(product: Product, size: int) -> float:
-    """Lanczos's method: the Hessian within the span of v, Hv, HHv, ... soon has the same top."""
+    """Estimate the top eigenvalue by Lanczos's method: within the span of v, Hv, HHv, ..."""
     vector = torch.randn(size, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     basis, diagonal, beside = [vector / vector.norm()], [], []  # type: ignore[var-annotated]
-    for _ in range(min(size, MOST_LANCZOS_STEPS)):
+    for _ in range(min(size, MAX_LANCZOS_STEPS)):
         vector = product(basis[-1])
         if not vector.isfinite().all():
             return math.nan
@@ -118,7 +118,7 @@ def top_eigenvalue(product: Product, size: int) -> float:
 
 
 def estimate_trace(product: Product, size: int, samples: int) -> tuple[float, float]:
-    """Hutchinson's method: v H v has the trace as its mean, for v of random signs."""
+    """Estimate the trace by Hutchinson's method: the mean of v H v, for v of random signs."""
     if size <= samples:
         return sum(product(v).dot(v).item() for v in torch.eye(size, dtype=torch.float64)), 0.0
     generator = torch.Generator().manual_seed(0)
@@ -129,7 +129,7 @@ def estimate_trace(product: Product, size: int, samples: int) -> tuple[float, fl
 
 @contextmanager
 def _twice_differentiable() -> Iterator[None]:
-    """The fused kernels of attention and of recurrent layers have no second derivative."""
+    """Turn off the fused attention and recurrent kernels, which have no second derivative."""
     backends = torch.backends
     with sdpa_kernel(SDPBackend.MATH), backends.cudnn.flags(enabled=False):
         with backends.mkldnn.flags(enabled=False):

@@ -124,7 +124,7 @@ def _kind(module: nn.Module | None, values: Tensor) -> str | None:
 
 
 def _feeds_relu(layer: Layer) -> bool:
-    """`torch.relu` is no module, but shows in the gradient: none reaches a negative value."""
+    """Whether `torch.relu` follows. It is no module, but no gradient reaches a negative value."""
     if layer.gradient is None or not isinstance(layer.module, _UNITS_FIRST + _UNITS_LAST):
         return False
     negative, reached = layer.values < 0, layer.gradient != 0

@@ -27,10 +27,10 @@ class RangeTest(Plottable):
         return f"RangeTest(suggestion={self.suggestion:g})"
 
     def charts(self) -> list[Chart]:
-        first, least = self.losses[0], np.nanmin(self.losses)
-        room = max(first - least, abs(first) / 10) or 1
+        first, min_loss = self.losses[0], np.nanmin(self.losses)
+        drop = max(first - min_loss, abs(first) / 10) or 1
         curve, mark = Line(self.rates, self.losses), Rule(x=self.suggestion, label="suggestion")
-        reach = (least - room / 10, first + room / 2)
+        reach = (min_loss - drop / 10, first + drop / 2)
         return [Chart("Range test", curve, mark, x="lr", y="loss", log_x=True, y_range=reach)]
 
 
@@ -73,9 +73,9 @@ def find_lr(lab: Run, *, low: float = 1e-7, high: float = 100, steps: int = 120)
 
 def _valley(losses: np.ndarray) -> int:
     """Where the loss has all but finished falling; if it never fell, where it begins to rise."""
-    least = int(losses.argmin())
-    drop, scale = losses[0] - losses[least], abs(losses[0])
+    bottom = int(losses.argmin())
+    drop, scale = losses[0] - losses[bottom], abs(losses[0])
     if drop > scale / 100:
-        return int(np.argmax(losses <= losses[least] + drop / 50))
-    risen = np.flatnonzero(losses[least:] > losses[least] + scale / 20)
-    return least + int(risen[0]) if len(risen) else len(losses) - 1
+        return int(np.argmax(losses <= losses[bottom] + drop / 50))
+    risen = np.flatnonzero(losses[bottom:] > losses[bottom] + scale / 20)
+    return bottom + int(risen[0]) if len(risen) else len(losses) - 1

@@ -55,7 +55,7 @@ def overfit_batch(lab: Run, *, rows: int = 8, steps: int = 300) -> OneBatch:
     """Can the model learn a few rows by heart? If not, more data and more time will not help.
 
     This asks about the model and the loss alone. So it trains with Adam at up to three rates,
-    and without penalties, clipping and dropout. The goal is 98% of the way down to the least loss
+    and without penalties, clipping and dropout. The goal is 98% of the way down to the lowest loss
     that any outputs could have.
 
     >>> lk.probes.overfit_batch(lab)
@@ -66,7 +66,7 @@ def overfit_batch(lab: Run, *, rows: int = 8, steps: int = 300) -> OneBatch:
         batch = box.batches(1, size=whole_number(rows, "rows"))[0]
         batch = Batch._make(take_rows(tuple(batch), slice(rows), rows_of(batch)))
         step = box.forward(batch)
-        floor, first = _least_loss(step), data_loss(step).item()
+        floor, first = _min_loss(step), data_loss(step).item()
         # A first loss far above that of zero outputs would make the goal too easy.
         goal = floor + (min(first, _loss_of_zeros(step)) - floor) / 50
         curves = []
@@ -98,17 +98,17 @@ def _loss_of_zeros(step: Step) -> float:
     )
 
 
-def _least_loss(step: Step) -> float:
-    """Soft targets and label smoothing leave a loss that no outputs get below."""
+def _min_loss(step: Step) -> float:
+    """The lowest loss of any outputs. Soft targets and label smoothing keep it above 0."""
 
-    def least(loss: Callable[[Tensor], Tensor], output: Tensor) -> float:
+    def minimize(loss: Callable[[Tensor], Tensor], output: Tensor) -> float:
         free = torch.zeros_like(output, requires_grad=True)
         for size in np.geomspace(1, 0.01, 60).tolist():
             (gradient,) = torch.autograd.grad(value := loss(free), free)
             free.data -= size * gradient.sign()
         return value.item()
 
-    return _with_outputs(step, least, only_floors=True)
+    return _with_outputs(step, minimize, only_floors=True)
 
 
 def _with_outputs(step: Step, measure: Callable[..., float], only_floors: bool = False) -> float:
@@ -191,7 +191,7 @@ def sees_future(lab: Run, *, axis: int = 1) -> Lookahead:
 
 
 def _change(x: Tensor, axis: int, position: int, length: int) -> Tensor:
-    """Other values at one position. A token becomes another that occurs; masks stay."""
+    """Put other values at one position. A token becomes another that occurs; masks stay."""
     if x.ndim <= axis or x.shape[axis] != length or x.dtype == torch.bool:
         return x
     changed = x.clone()

@@ -28,7 +28,7 @@ class UpdateLine(Plottable):
 
     @property
     def best(self) -> float:
-        """The multiple with the least loss on the step's batch. Below 0.5, the step overshoots."""
+        """The multiple with the lowest loss on the step's batch. Below 0.5, the step overshoots."""
         return float(self.multiples[np.nan_to_num(self.losses, nan=math.inf).argmin()])
 
     def __repr__(self) -> str:
@@ -75,7 +75,7 @@ class Landscape(Plottable):
     """`losses[j, i]` is the loss at the present parameters + `x[i]`, `y[j]` times the `directions`.
 
     `path` is the shadow of the run on that plane, at `iterations`. `explained` is the share of
-    the path's spread that the plane holds: the less it is, the less the picture says of the run.
+    the path that the plane holds: the lower it is, the less the picture says of the run.
     """
 
     x: np.ndarray
@@ -126,8 +126,8 @@ def landscape(lab: Run, *, size: int = 21, points: int = 20, rows: int = 256) ->
         offsets = torch.stack(list(visited.values()))  # [points, parameters]
         directions = _plane(offsets, parameters)  # [2, parameters], orthonormal
         path = offsets @ directions.T
-        spread = path.amax(0) - path.amin(0)
-        margins = spread.clamp(min=spread.max() / 4) / 3 if spread.any() else here.norm() / 2 or 1
+        extent = path.amax(0) - path.amin(0)
+        margins = extent.clamp(min=extent.max() / 4) / 3 if extent.any() else here.norm() / 2 or 1
         ends = zip((path.amin(0) - margins).tolist(), (path.amax(0) + margins).tolist())
         x, y = (np.linspace(low, high, size) for low, high in ends)
         losses = [

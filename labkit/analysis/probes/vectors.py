@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
-    """End to end, in float64 on the CPU. A complex number takes two places."""
+    """Join tensors in one float64 vector on the CPU. A complex number takes two places."""
     parts = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
     return torch.cat([part.to_dense().reshape(-1).cpu().double() for part in parts])
 
@@ -23,7 +23,7 @@ def unflatten(vector: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def flat_gradient(loss: Tensor, parameters: Mapping[str, Tensor], graph: bool = False) -> Tensor:
-    """Zero where the loss does not reach. The loss keeps its graph."""
+    """The gradient as one vector, zero where the loss does not reach. The graph is kept."""
     tensors = list(parameters.values())
     if not loss.requires_grad:
         return flatten(map(torch.zeros_like, tensors))

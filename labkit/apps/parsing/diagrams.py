@@ -151,9 +151,9 @@ def _sentence_chart(
     note: str = "",
 ) -> Chart:
     words = ("ROOT", *sentence.words)
-    room = np.array([max(len(word), 6) + 2 for word in words])  # in characters
-    x = room.cumsum() - room / 2
-    size = 11 * min(1, ROW_CHARACTERS / room.sum())
+    widths = np.array([max(len(word), 6) + 2 for word in words])  # in characters
+    x = widths.cumsum() - widths / 2
+    size = 11 * min(1, ROW_CHARACTERS / widths.sum())
 
     def arc_marks(tree: Arcs, color: str | list[str], y: float, up: int) -> list[Links | Text]:
         if not tree:
@@ -174,7 +174,7 @@ def _sentence_chart(
         arc_marks(below or {}, "green", -1.2, -1),
         Text(x, 0, words, size=size * 1.1, color=word_colors, bold=True),
         Text(x, -0.7, captions or ("", *sentence.tags), size=size * 0.8, color="muted"),
-        x_range=(0, room.sum()),
+        x_range=(0, widths.sum()),
         y_range=(bottom, top),
         axes=False,
         width=3,

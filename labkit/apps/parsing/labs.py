@@ -226,7 +226,7 @@ def _data(model: ActionModel, treebank: Treebank, batch_size: int, crossing: Cro
 
 
 def _defaults(model: ActionModel, parser_lr: float) -> dict[str, Any]:
-    """What did best on the dev set of English-EWT; a tagger's table needs none of that care."""
+    """The default settings: for a parser, those that did best on the dev set of English-EWT."""
     if isinstance(model, Tagger):
         return {"updater": lk.Adam(0.1)}
     return {

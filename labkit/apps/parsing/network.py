@@ -34,7 +34,7 @@ class FirstLayer(nn.Module):
         nn.init.uniform_(self.label_weight, -bound, bound)
 
     def tables(self, tokens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens * 20, units] and [labels * 12, units], from the embeddings of each."""
+        """Project the embeddings to [tokens * 20, units] and [labels * 12, units]."""
         units = len(self.bias)
         return (
             (tokens @ self.token_weight.flatten(1)).view(-1, units),
@@ -44,7 +44,7 @@ class FirstLayer(nn.Module):
     def forward(
         self, tables: tuple[Tensor, Tensor], tokens: np.ndarray, labels: np.ndarray
     ) -> Tensor:
-        """`tokens` [states, 20] and `labels` [states, 12] count as the embeddings did."""
+        """Sum the tables' rows for `tokens` [states, 20] and `labels` [states, 12]."""
         return _sum_rows(tables[0], tokens) + _sum_rows(tables[1], labels) + self.bias
 
 
@@ -87,17 +87,17 @@ class Network(nn.Module):
         present = words != NOTHING
         words, tags = words[present], tags[present]
         if self.training:
-            forgotten = torch.rand(words.shape, device=words.device) < self.dropout
-            words = words.masked_fill(forgotten, UNKNOWN)
+            dropped = torch.rand(words.shape, device=words.device) < self.dropout
+            words = words.masked_fill(dropped, UNKNOWN)
         shared = words.new_tensor([NOTHING, ROOT])
         tokens = torch.cat(
             [self.words(torch.cat([shared, words])), self.tags(torch.cat([shared, tags]))], dim=1
         )
-        tokens = torch.cat([tokens[:2], self._thinned(tokens[2:], self.dropout / 2)])
+        tokens = torch.cat([tokens[:2], self._dropout(tokens[2:], self.dropout / 2)])
         first, *later = self.hidden
         tables = cast(FirstLayer, first).tables(tokens, self.labels.weight)
         masks = [
-            self._thinned(tokens.new_ones(len(present), units), self.dropout)
+            self._dropout(tokens.new_ones(len(present), units), self.dropout)
             for units in self.units
         ]
 
@@ -117,5 +117,5 @@ class Network(nn.Module):
 
         return score
 
-    def _thinned(self, values: Tensor, rate: float) -> Tensor:
+    def _dropout(self, values: Tensor, rate: float) -> Tensor:
         return functional.dropout(values, rate, self.training)

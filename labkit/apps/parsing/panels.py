@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ipywidgets import Widget
 
 SHORT = 10  # words
-MOST_SLOTS = 16  # of a wider beam, the lattice shows the best
+MAX_SLOTS = 16  # of a wider beam, the lattice shows the best
 
 
 def lattice(lab: lk.Lab, sentence: Sentence | int | None = None) -> list[Chart]:
@@ -53,8 +53,8 @@ def _lattice_chart(beam: Beam, names: tuple[str, ...], text: str) -> Chart:
     order = np.lexsort((nodes.slot == 0, -nodes.score, nodes.step))
     rank = np.empty(len(order))
     rank[order] = 1 + np.arange(len(order)) - np.searchsorted(nodes.step, nodes.step)
-    rank[nodes.slot == 0] = rank[nodes.slot == 0].clip(max=MOST_SLOTS + 1)
-    shown = (nodes.score > -np.inf) & ((rank <= MOST_SLOTS) | (nodes.slot == 0))
+    rank[nodes.slot == 0] = rank[nodes.slot == 0].clip(max=MAX_SLOTS + 1)
+    shown = (nodes.score > -np.inf) & ((rank <= MAX_SLOTS) | (nodes.slot == 0))
     rival = np.flatnonzero(shown & (nodes.slot > 0))
     gold = np.flatnonzero(nodes.slot == 0)
     falls = segments.paths[segments.fell, 0]

@@ -224,10 +224,16 @@ class _Search:
                 legal = self.legal[::slots][done]
                 _gold_actions(self.gold, self.sentences[done], self.step, legal)
             self.final_states[self.sentences[done]] = self.states[::slots][done]
-            kept = np.flatnonzero((~done).repeat(slots))
+            unfinished_slots = np.flatnonzero((~done).repeat(slots))
             self.sentences, self.scores = self.sentences[~done], self.scores[~done]
-            self.states, self.legal = self.states.take(kept, axis=0), self.legal[kept]
-            self.features, self.node_ids = self.features[kept], self.node_ids[kept]
+            self.states, self.legal = (
+                self.states.take(unfinished_slots, axis=0),
+                self.legal[unfinished_slots],
+            )
+            self.features, self.node_ids = (
+                self.features[unfinished_slots],
+                self.node_ids[unfinished_slots],
+            )
 
     def result(self) -> Beam:
         slots = max(part.paths.shape[1] for part in self.segments)

@@ -64,7 +64,7 @@ class Vocabulary:
         )
 
     def label_numbers(self, labels: Sequence[str]) -> list[int]:
-        """-1 stands for a label that training never saw, and that no parse can match."""
+        """Each label's number, or -1 if training never saw it."""
         return [self._numbers[2].get(universal(label), -1) for label in labels]
 
 

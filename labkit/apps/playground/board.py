@@ -29,7 +29,7 @@ from labkit.ui.widgets.transport import Notices, Timeline, Transport
 from labkit.ui.widgets.views import PanelView
 
 FRAME_SECONDS = 0.05
-MOST_UNDRAWN = 3  # frames on their way; more would queue up in front of the answer to a click
+MAX_UNDRAWN = 3  # frames on their way; more would queue up in front of the answer to a click
 TRAINING = ("lr", "updater", "momentum", "batch_size", "l1", "l2", "weight_decay")
 DATA = ("columns", "noise", "validation")
 NETWORK = ("activation", "dropout", "initial_weights")
@@ -153,7 +153,7 @@ class PlaygroundBoard(ControlBoard):
 
     def _draw_frame(self) -> None:
         self._frame = None
-        if self.echo.sent - self.echo.drawn < MOST_UNDRAWN:
+        if self.echo.sent - self.echo.drawn < MAX_UNDRAWN:
             jobs = [self.network.job, self.plane.job]
             for job in jobs:
                 job.stale = True

@@ -42,7 +42,7 @@ SHAPES = {
 }
 OWN = "yours"  # stands for the user's data among the shapes
 INITIAL_WEIGHTS = ("random", "zero")
-MOST_LAYERS, MOST_UNITS = 6, 16
+MAX_LAYERS, MAX_UNITS = 6, 16
 
 # These can change while a lab runs, so the lab keeps them. Any other choice needs a new lab.
 TRAINING = {
@@ -109,9 +109,9 @@ class Choices:
         if not features:
             raise ValueError("The network needs at least one feature. Switch another on first.")
         layers = [whole_number(units, "The size of a layer") for units in as_list(self.layers)]
-        if len(layers) > MOST_LAYERS or max(layers, default=0) > MOST_UNITS:
+        if len(layers) > MAX_LAYERS or max(layers, default=0) > MAX_UNITS:
             raise ValueError(
-                f"The playground draws up to {MOST_LAYERS} layers of up to {MOST_UNITS} units, not "
+                f"The playground draws up to {MAX_LAYERS} layers of up to {MAX_UNITS} units, not "
                 f"{layers}. For a larger network, start from the playground's code."
             )
         tidied = {

@@ -16,8 +16,8 @@ import traitlets
 from labkit.apps.playground.choices import (
     ACTIVATIONS,
     INITIAL_WEIGHTS,
-    MOST_LAYERS,
-    MOST_UNITS,
+    MAX_LAYERS,
+    MAX_UNITS,
     OWN,
     PRESETS,
     SHAPES,
@@ -200,7 +200,7 @@ class LayerRow(ipywidgets.HBox):
         self.counter = styled(Counter(board, "a hidden layer", _deeper), "lk-depth")
         self.units = [
             Counter(board, f"a unit of layer {place + 1}", partial(_wider, place))
-            for place in range(MOST_LAYERS)
+            for place in range(MAX_LAYERS)
         ]
         super().__init__([ipywidgets.HTML("inputs"), *self.units, ipywidgets.HTML("output")])
         self.add_class("lk-layers")
@@ -214,21 +214,21 @@ class LayerRow(ipywidgets.HBox):
             return
         self._shown, count = (layers, free), len(layers)
         text = f"<b>{count}</b> hidden layer{'s' * (count != 1)}"
-        self.counter.show(text, free and count > 0, free and count < MOST_LAYERS)
+        self.counter.show(text, free and count > 0, free and count < MAX_LAYERS)
         for place, counter in enumerate(self.units):
             set_shown(counter, place < count)
             if place < count:
                 units = layers[place]
                 text = f"<b>{units}</b>" + f" unit{'s' * (units != 1)}" * (count < 4)
-                counter.show(text, free and units > 1, free and units < MOST_UNITS)
+                counter.show(text, free and units > 1, free and units < MAX_UNITS)
 
 
 def _deeper(layers: list[int], by: int) -> list[int]:
-    return layers[:-1] if by < 0 else [*layers, layers[-1] if layers else 4][:MOST_LAYERS]
+    return layers[:-1] if by < 0 else [*layers, layers[-1] if layers else 4][:MAX_LAYERS]
 
 
 def _wider(place: int, layers: list[int], by: int) -> list[int]:
-    return [min(max(n + by * (i == place), 1), MOST_UNITS) for i, n in enumerate(layers)]
+    return [min(max(n + by * (i == place), 1), MAX_UNITS) for i, n in enumerate(layers)]
 
 
 class Number(Control):

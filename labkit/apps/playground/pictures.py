@@ -14,8 +14,8 @@ from labkit.lab import Lab
 
 REACH = 6.0  # the built-in shapes lie within this distance of both axes
 CELLS, FINE_CELLS = 60, 150
-MOST_POINTS = 1500
-MOST_EDITS = 12
+MAX_POINTS = 1500
+MAX_EDITS = 12
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Plane:
         if not built_in:
             x = torch.cat([part.x for part in (self.data, self.data.validation) if part]).double()
             low, high = x.amin(dim=0).numpy(), x.amax(dim=0).numpy()
-            air = np.where(high > low, high - low, 1) / 16
-            ends = np.stack([low - air, high + air], axis=1)
+            margin = np.where(high > low, high - low, 1) / 16
+            ends = np.stack([low - margin, high + margin], axis=1)
         self.x, self.y = map(tuple, ends.tolist())
         self._grids: dict[int, Tensor] = {}
 
@@ -121,7 +121,7 @@ class Plane:
         return self._points(self.data.validation, hollow=True) if self.data.validation else []
 
     def _points(self, data: Data, hollow: bool) -> list[Points]:
-        rows = torch.linspace(0, len(data) - 1, min(len(data), MOST_POINTS)).long()
+        rows = torch.linspace(0, len(data) - 1, min(len(data), MAX_POINTS)).long()
         x, y = data.x[rows], data.y[rows].reshape(-1)
         dots = partial(Points, size=4.5 if hollow else 6, hollow=hollow)
         if not self.classes:
@@ -169,7 +169,7 @@ class Curves:
             values = history.values("loss", future=True)
             steps, values = self._thinners["steps"].extremes(values, history.revision)
             marks.append(Line(steps + 1, values, label="training", color="ink"))
-        marks += [Rule(x=edit.iteration, color="orange") for edit in history.edits[-MOST_EDITS:]]
+        marks += [Rule(x=edit.iteration, color="orange") for edit in history.edits[-MAX_EDITS:]]
         if lab.iteration < history.length:
             marks.append(Rule(x=lab.iteration, label="now", color="blue", dashed=False))
         x_range = (0, max(10, history.length))

@@ -147,7 +147,7 @@ class Playground(Showable, Plottable):
         """
         from labkit.apps.playground.board import PlaygroundBoard
 
-        return self._keep(PlaygroundBoard(self, hide))
+        return self._add_board(PlaygroundBoard(self, hide))
 
     def close(self) -> None:
         """Stop Play and remove the widgets from the page. The lab can still be used.

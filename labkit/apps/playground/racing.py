@@ -117,9 +117,11 @@ class Race(Showable, Plottable):
         edge = np.abs(surface.bounds).max()
         for label, lab in labs.items():
             rows = _record(lab)  # (points, 3): x, y and the loss
-            lost = ~np.isfinite(rows).all(axis=1) | (np.abs(rows[:, :2]).max(axis=1) > FAR * edge)
-            if lost.any() or lab.iteration < steps:
-                self.diverged[label] = int(lost.argmax()) if lost.any() else len(rows)
+            diverged = ~np.isfinite(rows).all(axis=1) | (
+                np.abs(rows[:, :2]).max(axis=1) > FAR * edge
+            )
+            if diverged.any() or lab.iteration < steps:
+                self.diverged[label] = int(diverged.argmax()) if diverged.any() else len(rows)
                 rows = rows[: self.diverged[label]]
             self.paths[label], self.losses[label] = rows[:, :2], rows[:, 2]
         self._tell_boards()
@@ -143,7 +145,7 @@ class Race(Showable, Plottable):
         """
         from labkit.apps.playground.race_board import RaceBoard
 
-        return self._keep(RaceBoard(self))
+        return self._add_board(RaceBoard(self))
 
     def __repr__(self) -> str:
         width = max(map(len, self.paths))
@@ -187,14 +189,16 @@ class Race(Showable, Plottable):
             marks.append(Line(losses[: step + 1], label=name, color=color))
             counted += list(losses[:1] if label in self.diverged else losses)
         low, high, first = min(counted), max(counted), counted[0]
-        log, air = low >= 0 and first > 0, (high - low or 1) / 20
+        log, margin = low >= 0 and first > 0, (high - low or 1) / 20
         return Chart(
             "Loss",
             marks,
             x="step",
             log_y=log,
             x_range=(0, self.steps),
-            y_range=(max(low / 2, first * 1e-9), 2 * high) if log else (low - air, high + air),
+            y_range=(max(low / 2, first * 1e-9), 2 * high)
+            if log
+            else (low - margin, high + margin),
             width=1,
             height=1.75,
         )
@@ -256,11 +260,11 @@ def _labelled(given: Updaters | None) -> dict[str, Updater]:
             )
     labels = list(map(str, given)) if isinstance(given, Mapping) else []
     for updater in updaters[len(labels) :]:
-        kin = [other.options for other in updaters if other.name == updater.name]
+        same_name = [other.options for other in updaters if other.name == updater.name]
         differing = [
             f"{option}={spell(value)}"
             for option, value in updater.options.items()
-            if any(options.get(option) != value for options in kin)
+            if any(options.get(option) != value for options in same_name)
         ]
         labels.append(" ".join([updater.name, *differing]))
     return {

@@ -31,7 +31,7 @@ class Showable:
         for board in list(self._boards):
             board.close()
 
-    def _keep(self, board: Follower) -> Follower:
+    def _add_board(self, board: Follower) -> Follower:
         self._boards.add(board)
         return board
 

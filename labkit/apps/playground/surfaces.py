@@ -200,8 +200,8 @@ def _widened(ends: Pair, inside: float) -> Pair:
     low, high = ends
     if low <= inside <= high:
         return ends
-    air = (max(high, inside) - min(low, inside)) / 8
-    return min(low, inside - air), max(high, inside + air)
+    margin = (max(high, inside) - min(low, inside)) / 8
+    return min(low, inside - margin), max(high, inside + margin)
 
 
 def _of_x_and_y(function: Callable[..., Tensor]) -> Callable[[Tensor, Tensor], Tensor]:

@@ -14,7 +14,7 @@ from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import trail_of
 from labkit.ui.panels.timeline import needs_log
 
-MOST_ROWS = 2048
+MAX_ROWS = 2048
 SAMPLES = 24
 MAX_METRICS = 3
 
@@ -25,8 +25,8 @@ def average(lab: Run) -> list[Chart]:
         raise NothingToShow("This lab keeps no average. Try lab.set(average=lk.Average(0.99)).")
     data, which = verdicts.held_out(lab)
     if data.rows is not None:
-        whole, data = len(data), verdicts.some_rows(data, MOST_ROWS)
-        which = f"{len(data):,} {which} rows" if whole > MOST_ROWS else which
+        whole, data = len(data), verdicts.some_rows(data, MAX_ROWS)
+        which = f"{len(data):,} {which} rows" if whole > MAX_ROWS else which
 
     def measure(step: Step | None = None) -> dict[str, dict[str, float]]:
         return {"raw": lab.evaluate(data, averaged=False), "averaged": lab.evaluate(data)}

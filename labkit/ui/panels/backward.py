@@ -82,23 +82,25 @@ def joined(step: Step, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-class Bite(NamedTuple):
+class Clipping(NamedTuple):
     before: float
     after: float
-    bit: bool
+    clipped: bool
 
 
 def clipping(lab: Run) -> list[Chart]:
-    """Clipping should catch rare spikes. If it bites in most steps, it is only a lower rate."""
-    sampled = sample(lab, _bite, "clipped", limit=CLIPPING_SAMPLES)
+    """Clipping should catch rare spikes. If it acts in most steps, it is only a lower rate."""
+    sampled = sample(lab, _clipping, "clipped", limit=CLIPPING_SAMPLES)
     x = np.array(sampled.iterations)
-    before, after, bit = map(np.array, zip(*sampled.values))
+    before, after, clipped = map(np.array, zip(*sampled.values))
     marks: list[Mark] = [
         *split_line(lab, x, before, label="before", color="blue", width=1),
         *split_line(lab, x, after, label="after", color="orange"),
     ]
     past = x <= lab.iteration
-    marks.append(Points(x[bit & past], before[bit & past], label="clipped", color="red", size=5))
+    marks.append(
+        Points(x[clipped & past], before[clipped & past], label="clipped", color="red", size=5)
+    )
     clip = lab.settings["clip"]
     if getattr(clip, "norm", None) and clip.per == "model":
         marks.append(Rule(y=clip.norm, label="limit"))
@@ -107,10 +109,10 @@ def clipping(lab: Run) -> list[Chart]:
 
     windows = min(CLIPPING_WINDOWS, len(x))
     seen, edges = np.histogram(x[past], windows, range=(0, lab.history.length + 1))
-    shares = 100 * np.histogram(x[bit & past], edges)[0] / seen.clip(min=1)
+    shares = 100 * np.histogram(x[clipped & past], edges)[0] / seen.clip(min=1)
     bars = Bars((edges[:-1] + edges[1:]) / 2, shares, width=0.9 * edges[1], color="red")
-    note = f"In {(bit & past).sum()} of the {past.sum()} steps looked at"
-    often = over_steps(lab, "How often it bites", bars, y="% of steps", y_range=(0, 100), note=note)
+    note = f"In {(clipped & past).sum()} of the {past.sum()} steps looked at"
+    often = over_steps(lab, "How often it clips", bars, y="% of steps", y_range=(0, 100), note=note)
 
     step = sampled.step
     series = {
@@ -120,11 +122,11 @@ def clipping(lab: Run) -> list[Chart]:
     return [norms, often, by_layer.per_layer("By layer", series, x="norm", note=when(lab, step))]
 
 
-def _bite(step: Step) -> Bite:
+def _clipping(step: Step) -> Clipping:
     before, after = step.gradients, step.clipped
     same = all(name in after and torch.equal(after[name], one) for name, one in before.items())
     size = total_norm(before)
-    return Bite(size, size if same else total_norm(after), not (same or math.isnan(size)))
+    return Clipping(size, size if same else total_norm(after), not (same or math.isnan(size)))
 
 
 def total_norm(tensors: Mapping[str, Tensor]) -> float:

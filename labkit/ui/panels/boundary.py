@@ -22,7 +22,7 @@ from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import is_training
 from labkit.ui.panels.verdicts import Verdict, is_plane, judged_heads, one_per_row, verdict_of
 
-MOST_DOTS = 400
+MAX_DOTS = 400
 GRID, GRID_LIVE = 96, 48
 
 
@@ -88,9 +88,9 @@ def _dots(lab: Run, data: Data, which: str) -> tuple[Tensor, Verdict, Batch]:
         return verdict
 
     def enough() -> Iterator[Batch]:
-        for batch in verdicts.batches_of(lab, data, MOST_DOTS):
+        for batch in verdicts.batches_of(lab, data, MAX_DOTS):
             yield remember(batch)
-            if sum(len(one.x) for one in given) >= MOST_DOTS:
+            if sum(len(one.x) for one in given) >= MAX_DOTS:
                 return
 
     parts = verdicts.forward_all(lab, enough(), read)

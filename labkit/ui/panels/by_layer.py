@@ -20,10 +20,10 @@ from labkit.ui.panels.steps import Sampled
 from labkit.ui.panels.timeline import FADED, needs_log, over_steps, split_line
 
 BINS = 48
-MOST_VALUES = 20_000  # that one histogram counts
-MOST_LINES = 8
-MOST_RIDGES = 14
-MOST_BARS = 30
+MAX_VALUES = 20_000  # in one histogram
+MAX_LINES = 8
+MAX_RIDGES = 14
+MAX_BARS = 30
 COLUMNS = 96
 
 
@@ -46,14 +46,14 @@ def some_values(tensor: Tensor) -> np.ndarray:
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(
         -1
     )
-    stride = max(1, math.ceil(len(flat) / MOST_VALUES))
+    stride = max(1, math.ceil(len(flat) / MAX_VALUES))
     while math.gcd(stride, len(flat)) > 1:  # or it would skip whole columns
         stride += 1
     return flat.detach()[::stride].cpu().double().numpy()
 
 
 def histogram_of(values: np.ndarray) -> Histogram | None:
-    """Of the finite values, if there are any."""
+    """The histogram of the finite values, if there are any."""
     values = values[abs(values) < 1e300]
     if not values.size:
         return None
@@ -83,7 +83,7 @@ def shrunk(pictures: Tensor, side: int) -> Tensor:
 
 def layer_colors(count: int) -> list[int]:
     """A colour for each layer, the same in all charts, while layers are few enough to be lines."""
-    return list(range(count)) if count <= MOST_LINES else [0] * count
+    return list(range(count)) if count <= MAX_LINES else [0] * count
 
 
 def rows_for(names: Sequence[str], **others: float) -> dict[str, Any]:
@@ -112,10 +112,10 @@ def distributions(
     x = np.concatenate([edges[:1], (edges[:-1] + edges[1:]) / 2, edges[-1:]])
     x = 10**x if sizes else x
     marks: list[Mark] = []
-    if len(tensors) > MOST_RIDGES:
+    if len(tensors) > MAX_RIDGES:
         ends = (-0.5, len(tensors) - 0.5)
         marks.append(Image(heights, x=x[[0, -1]], y=ends, scale="density", limits=(0, 1)))
-    for row, height in enumerate(heights if len(tensors) <= MOST_RIDGES else ()):
+    for row, height in enumerate(heights if len(tensors) <= MAX_RIDGES else ()):
         if histograms[row] is None:
             words = "all zero or not finite" if sizes else "not finite"
             marks.append(Text(x[BINS // 2], row, words, color="red", size=10))
@@ -126,7 +126,7 @@ def distributions(
         marks.append(Band(x[span], row + 0.35, ridge, color=ink))
         marks.append(Line(x[span], ridge, color=ink, width=1.25))
     note = "Zeros and near-zeros are left out" if sizes else "A histogram for each layer"
-    if len(tensors) > MOST_RIDGES:
+    if len(tensors) > MAX_RIDGES:
         note = "Stronger colour means more values"
     axis = "size" if sizes else "value"
     return Chart(title, marks, x=axis, log_x=sizes, note=note, **rows_for(list(tensors)))
@@ -155,7 +155,7 @@ def per_layer(
     for place, (label, values, color) in enumerate(zip(series, table, colors)):
         style: dict[str, Any] = {"label": label, "color": color, "names": names}
         at = rows + (place - (len(series) - 1) / 2) * thickness
-        if not log and (len(series) == 1 or len(series) * len(names) <= MOST_BARS):
+        if not log and (len(series) == 1 or len(series) * len(names) <= MAX_BARS):
             marks.append(Bars(at, values, width=thickness, horizontal=True, **style))
         else:
             marks += _dots(values, (rows + at) / 2, log, style)
@@ -169,7 +169,7 @@ def _dots(values: np.ndarray, at: np.ndarray, log: bool, style: dict[str, Any]) 
     drawn = np.flatnonzero(np.isfinite(values) & ((values > 0) | (not log)))
     for key, each in style.items():
         style[key] = [each[row] for row in drawn] if isinstance(each, list) else each
-    size = 4 if len(values) > MOST_BARS else 9
+    size = 4 if len(values) > MAX_BARS else 9
     marks: list[Mark] = [Points(values[drawn], at[drawn], size=size, **style)]
     if (broken := np.flatnonzero(~np.isfinite(values))).size:
         marks.append(Bars(broken, values[broken], horizontal=True, color="red"))  # crosses
@@ -205,7 +205,7 @@ def over_time(
     drawn &= ~(log & (table <= 0))
     table = np.where(drawn, table, np.nan)
     scale = options.pop("scale", "sequential")
-    if len(names) > MOST_LINES:
+    if len(names) > MAX_LINES:
         unit = options.pop("y", "")
         limits = options.pop("y_range", None)
         marks = heat_over_time(

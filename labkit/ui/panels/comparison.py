@@ -17,7 +17,15 @@ from labkit.ui.panels.timeline import edit_marks, split_line
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_TELLING = ("updater", "batch_size", "regularization", "clip", "average", "loss_weights", "seed")
+_COMPARED_SETTINGS = (
+    "updater",
+    "batch_size",
+    "regularization",
+    "clip",
+    "average",
+    "loss_weights",
+    "seed",
+)
 
 
 def compare(
@@ -80,8 +88,8 @@ def _has(lab: Run, column: str) -> bool:
 
 def _describe(labs: Sequence[Run]) -> list[str]:
     unnamed = [lab for lab in labs if not lab._label]
-    facts = [{name: brief(lab.settings[name]) for name in _TELLING} for lab in unnamed]
-    differing = [name for name in _TELLING if len({fact[name] for fact in facts}) > 1]
+    facts = [{name: brief(lab.settings[name]) for name in _COMPARED_SETTINGS} for lab in unnamed]
+    differing = [name for name in _COMPARED_SETTINGS if len({fact[name] for fact in facts}) > 1]
     labels = []
     for number, lab in enumerate(labs, 1):
         if lab._label:
@@ -113,7 +121,7 @@ def _chart(labs: Sequence[Run], labels: list[str], column: str) -> Chart:
     for color, lab in reversed(runs):  # what forks share with the first lab keeps its colour
         if column not in lab.history.names:
             x, y = curves.each_epoch(lab, column)
-            gaps, dots = column != "val_loss", len(x) <= curves.MOST_DOTS
+            gaps, dots = column != "val_loss", len(x) <= curves.MAX_DOTS
             marks += split_line(lab, x, y, color=color, dots=dots, gaps=gaps)
         else:
             x, y = curves.each_step(lab, column) if column == "lr" else curves.trend(lab, column)

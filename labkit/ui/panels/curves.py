@@ -12,13 +12,13 @@ from labkit.engine.patterns import name_of
 from labkit.journal.view import Run
 from labkit.ui.panels.memory import cached
 from labkit.ui.panels.panel import NothingToShow
-from labkit.ui.panels.timeline import FADED, MOST_EDITS, needs_log, over_steps, split_line
+from labkit.ui.panels.timeline import FADED, MAX_EDITS, needs_log, over_steps, split_line
 
 Curve = tuple[np.ndarray, np.ndarray]
 POINTS = 600
 SPIKE = 10  # times the first loss
 TREND_WINDOWS = 30  # the trend looks this part of the run back
-MOST_DOTS = 40
+MAX_DOTS = 40
 
 
 def loss(lab: Run) -> list[Chart]:
@@ -62,7 +62,7 @@ def loss_columns(lab: Run) -> list[str]:
 
 
 def metric_columns(lab: Run) -> list[str]:
-    """Those of the steps, and those that only an evaluation measures."""
+    """The metrics of the steps, and those that only an evaluation measures."""
     evaluated = [name[4:] for name in lab.history.epoch_names if name.startswith("val_")]
     others = {"lr", *loss_columns(lab)}
     return [name for name in dict.fromkeys(lab.history.names + evaluated) if name not in others]
@@ -96,7 +96,7 @@ def trend(lab: Run, name: str) -> Curve:
     offsets = np.arange(-reach, 1)
     around = places[:, None] + offsets  # (points, window)
     near = y[around.clip(min=0)]
-    edits = [edit.iteration for edit in lab.history.edits[-MOST_EDITS:]]
+    edits = [edit.iteration for edit in lab.history.edits[-MAX_EDITS:]]
     cuts = np.concatenate([[0], np.searchsorted(x, edits)])
     since = places - cuts[np.searchsorted(cuts, places, side="right") - 1]
     counted = (-offsets <= since[:, None] // 2) & np.isfinite(near)
@@ -147,7 +147,7 @@ def _chart(lab: Run, name: str) -> Chart:
             latest.append(f"training {'≈ ' * smoothed}{value:.3g}")
     if (column := f"val_{name}") in history.epoch_names and name != "penalty":
         x, y = each_epoch(lab, column)
-        dots = len(x) <= MOST_DOTS
+        dots = len(x) <= MAX_DOTS
         marks += split_line(lab, x, y, label="validation", color="orange", dots=dots, gaps=gaps)
         shown.append(y)
         latest += [f"validation {value:.3g}" for value in history.epoch_values(column)[-1:]]

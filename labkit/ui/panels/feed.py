@@ -19,12 +19,12 @@ from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import step_at_hand, when
 from labkit.ui.panels.verdicts import is_plane
 
-MOST_INPUTS = 3
-MOST_PICTURES = 24
-MOST_ROWS = 64
-MOST_WRITTEN_ROWS = 16
+MAX_INPUTS = 3
+MAX_PICTURES = 24
+MAX_ROWS = 64
+MAX_WRITTEN_ROWS = 16
 LETTERS_ACROSS = 40
-MOST_CLASS_BARS = 40
+MAX_CLASS_BARS = 40
 PICTURE_SIDE = 64
 
 
@@ -34,7 +34,7 @@ def batch(lab: Run) -> list[Chart]:
     inputs = named_tensors(step.inputs, "")
     if not inputs:
         raise NothingToShow("This step has no inputs that are tensors.")
-    charts = [_inputs(lab, step, name, x) for name, x in list(inputs.items())[:MOST_INPUTS]]
+    charts = [_inputs(lab, step, name, x) for name, x in list(inputs.items())[:MAX_INPUTS]]
     targets = named_tensors(step.targets, "")
     charts += [_targets(lab, step, name, y, targets) for name, y in targets.items()]
     for title, field in (("Sample weights", step.sample_weights), ("Mask", step.masks)):
@@ -84,14 +84,14 @@ def _inputs(lab: Run, step: Step, name: str, x: Tensor) -> Chart:
         note += f", std {float(x.double().std(correction=0)):.2g}"
     labels = _labels(lab, step, len(x))
     wide: dict[str, Any] = {"note": note, "width": 2, "height": 1.2}
-    if (pictures := as_pictures(x[:MOST_PICTURES])) is not None:
-        captions = labels and [shorten(label, 9) for label in labels[1][:MOST_PICTURES]]
+    if (pictures := as_pictures(x[:MAX_PICTURES])) is not None:
+        captions = labels and [shorten(label, 9) for label in labels[1][:MAX_PICTURES]]
         return image_grid(title, pictures, labels=captions, columns=8, **wide)
     if is_plane(x):
         across, up = plane_names(lab)
         dots = Points(*x.T, color=labels and labels[0], names=labels and labels[1], size=8)
         return Chart(title, dots, x=across, y=up, **wide)
-    table = x[:MOST_ROWS].reshape(min(len(x), MOST_ROWS), -1)
+    table = x[:MAX_ROWS].reshape(min(len(x), MAX_ROWS), -1)
     if not x.is_floating_point():
         return _tokens(title, table, **wide)
     names = feature_names(lab, table.shape[1])
@@ -101,7 +101,7 @@ def _inputs(lab: Run, step: Step, name: str, x: Tensor) -> Chart:
 
 def _tokens(title: str, table: Tensor, names: Sequence[str] = (), **options: Any) -> Chart:
     """Whole numbers, written out or named where there is space. NaN leaves a cell empty."""
-    shown = table[:MOST_WRITTEN_ROWS]
+    shown = table[:MAX_WRITTEN_ROWS]
     rows, columns = shown.isfinite().nonzero().T
     numbers = shown[rows, columns].long().tolist()
     texts = [names[n] if 0 <= n < len(names) else str(n) for n in numbers]
@@ -131,7 +131,7 @@ def _are_classes(lab: Run, output: str, y: Tensor) -> bool:
 def _names(lab: Run, output: str, highest: int) -> list[str]:
     names = known_classes(lab, output)
     return (
-        names if len(names) > highest else list(map(str, range(min(highest + 1, MOST_CLASS_BARS))))
+        names if len(names) > highest else list(map(str, range(min(highest + 1, MAX_CLASS_BARS))))
     )
 
 
@@ -141,16 +141,16 @@ def _targets(lab: Run, step: Step, name: str, y: Tensor, outputs: Sized) -> Char
         return image_grid(title, pictures, height=1.2, note="Of the first rows")
     if _are_classes(lab, name, y):
         if y.numel() > len(y):
-            table = y[:MOST_ROWS].reshape(min(len(y), MOST_ROWS), -1).float()
+            table = y[:MAX_ROWS].reshape(min(len(y), MAX_ROWS), -1).float()
             mask = step.masks.get(name)
             if mask is not None and mask.shape == y.shape:
-                table[mask[:MOST_ROWS].reshape(table.shape).cpu() == 0] = torch.nan
+                table[mask[:MAX_ROWS].reshape(table.shape).cpu() == 0] = torch.nan
             table[table == -100] = torch.nan
             names = known_classes(lab, name)
             return _tokens(title, table, names, height=1.2, note="Blank positions do not count")
         labels = y.flatten().long()
         names = _names(lab, name, int(labels.max()))
-        if 0 <= labels.min() and labels.max() < len(names) <= MOST_CLASS_BARS:
+        if 0 <= labels.min() and labels.max() < len(names) <= MAX_CLASS_BARS:
             counts = labels.bincount(minlength=len(names))
             bars = Bars(names, counts, color=range(len(names)) if len(names) <= 4 else "blue")
             return Chart(title, bars, y="rows", height=1.2, note="Rows of each class")
@@ -164,5 +164,5 @@ def _weights(title: str, values: Tensor) -> Chart:
     note = f"{int((table == 0).sum()):,} of {table.numel():,} are zero"
     if table.shape[1] == 1:
         return Chart(title, Bars(range(len(table)), table, color="green"), x="row", note=note)
-    heat = Image(table[:MOST_ROWS], scale="density", limits=(0, float(table.max())), label="weight")
+    heat = Image(table[:MAX_ROWS], scale="density", limits=(0, float(table.max())), label="weight")
     return Chart(title, heat, x="position", y="row", note=note)

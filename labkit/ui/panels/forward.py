@@ -24,9 +24,9 @@ from labkit.ui.panels.steps import sample, step_at_hand, when
 from labkit.ui.panels.timeline import needs_log, over_steps
 
 T = TypeVar("T")
-MOST_HISTORIES = 3
-MOST_MAPPED_LAYERS = 5
-MOST_MAPS = 16
+MAX_HISTORIES = 3
+MAX_MAPPED_LAYERS = 5
+MAX_MAPS = 16
 MAP_SIDE = 48
 NO_LAYERS = "No layer's output can be seen. In the model's forward, write h = lk.keep('h', h)."
 
@@ -74,7 +74,7 @@ def _stuck(layers: list[Layer]) -> list[Chart]:
             names = [layers[row].label for row in rows]
             bars = partial(Bars, width=0.7, horizontal=True, color=color, label=label, names=names)
             marks.append(bars(rows, shares[rows]))
-    if len(layers) <= by_layer.MOST_RIDGES:
+    if len(layers) <= by_layer.MAX_RIDGES:
         texts = [f"{share:.0f}%" for share in shares]
         marks.append(Text(shares + 2, range(len(layers)), texts, align="left", size=10))
     worst = int(shares.argmax())
@@ -99,10 +99,10 @@ def activation_history(lab: Run) -> list[Chart]:
     if not sampled.now:
         raise NothingToShow(NO_LAYERS)
     bounded = [name for name, now in sampled.now.items() if not math.isnan(now.stuck)]
-    chosen = evenly_spaced(bounded, MOST_HISTORIES)
-    chosen += evenly_spaced([name for name in sampled.now if name not in bounded], MOST_HISTORIES)
+    chosen = evenly_spaced(bounded, MAX_HISTORIES)
+    chosen += evenly_spaced([name for name in sampled.now if name not in bounded], MAX_HISTORIES)
     charts = []
-    for name in (name for name in sampled.now if name in chosen[:MOST_HISTORIES]):
+    for name in (name for name in sampled.now if name in chosen[:MAX_HISTORIES]):
         histograms = [one[name].histogram if name in one else None for one in sampled.values]
         edges, heights = by_layer.common_bins(histograms)
         marks = by_layer.heat_over_time(
@@ -121,7 +121,7 @@ def activation_history(lab: Run) -> list[Chart]:
         stuck = sampled.pick(lambda one: {name: one[name].stuck for name in bounded if name in one})
         options: dict[str, Any] = {"log": False, "y": "%", "y_range": (0, 100), "scale": "density"}
         colors = [list(sampled.now).index(name) for name in bounded]
-        if len(sampled.now) <= by_layer.MOST_LINES:  # a layer has one colour in all three charts
+        if len(sampled.now) <= by_layer.MAX_LINES:  # a layer has one colour in all three charts
             options["colors"] = colors
         charts.append(by_layer.over_time(lab, "Dead or saturated", stuck, **options))
     return charts
@@ -148,7 +148,7 @@ def feature_maps(lab: Run) -> list[Chart]:
     inputs = step.inputs
     if isinstance(inputs, Tensor) and inputs.ndim == layers[0].values.ndim:
         charts.append(_maps("Input", inputs[0], f"{when(lab, step)}: its first sample", "gray"))
-    for layer in evenly_spaced(layers, MOST_MAPPED_LAYERS):
+    for layer in evenly_spaced(layers, MAX_MAPPED_LAYERS):
         shape = " × ".join(map(str, layer.values.shape[1:]))
         signed = bool((layer.values[0] < 0).any())
         charts.append(
@@ -166,8 +166,8 @@ def _maps(title: str, maps: Tensor, note: str, scale: str) -> Chart:
     maps = maps.detach().float().cpu()
     if maps.ndim == 2:
         return Chart(title, Image(maps, scale=scale), x="position", y="channel", note=note)
-    note += f", the first {MOST_MAPS}" * (len(maps) > MOST_MAPS)
-    maps = by_layer.shrunk(maps[:MOST_MAPS], MAP_SIDE)
+    note += f", the first {MAX_MAPS}" * (len(maps) > MAX_MAPS)
+    maps = by_layer.shrunk(maps[:MAX_MAPS], MAP_SIDE)
     maps = maps.repeat_interleave(times := max(1, 16 // max(maps.shape[1:])), 1)
     maps = maps.repeat_interleave(times, 2)  # so that the gap between small tiles is thin
     across = math.ceil(math.sqrt(len(maps)))

@@ -21,8 +21,8 @@ from labkit.ui.panels.names import class_names, shorten, titled
 from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import step_at_hand, when
 
-MOST_BARS = 256
-MOST_ROWS = 64
+MAX_BARS = 256
+MAX_ROWS = 64
 WORST = 12
 
 
@@ -36,7 +36,7 @@ def sample_losses(lab: Run) -> list[Chart]:
         before = row_means(losses, counted)
         after = row_means(losses * weights.get(name, 1), counted)
         order = before.argsort(descending=True, stable=True)
-        order = order[:: math.ceil(len(order) / MOST_BARS)]
+        order = order[:: math.ceil(len(order) / MAX_BARS)]
         rows = [f"row {row} of the batch" for row in order.tolist()]
         places = range(len(order))
         marks: list[Mark] = [Bars(places, before[order], color="blue", names=rows)]
@@ -96,10 +96,10 @@ def positions(lab: Run) -> list[Chart]:
             continue
         means = row_means(losses, counted, 2)  # (rows, positions)
         counted = counted.reshape(*means.shape, -1).any(-1).cpu()
-        masked = torch.where(counted, torch.nan, 0.5)[:MOST_ROWS]
+        masked = torch.where(counted, torch.nan, 0.5)[:MAX_ROWS]
         marks = [
             Image(masked, scale="gray", limits=(0, 1), opacity=0.3, name="masked"),
-            Image(torch.where(counted, means, torch.nan)[:MOST_ROWS], label="loss"),
+            Image(torch.where(counted, means, torch.nan)[:MAX_ROWS], label="loss"),
         ]
         note = f"{when(lab, step)}: {int(counted.sum()):,} of {counted.numel():,} positions count"
         charts.append(Chart(title, marks, x="position", y="row", note=note, width=2, height=1.3))
@@ -116,7 +116,7 @@ def has_positions(losses: Tensor) -> bool:
 
 
 def _is_segmentation(step: Step, name: str) -> bool:
-    """A loss [B, H, W] from scores [B, C, H, W]. One of [B, T, F] has the output's own shape."""
+    """Whether a 3-d loss is [B, H, W], from scores [B, C, H, W], and not [B, T, F]."""
     return getattr(step.outputs.get(name), "ndim", 0) == 4
 
 
@@ -136,7 +136,7 @@ def worst_samples(lab: Run) -> list[Chart]:
         def read(step: Step, worst: dict[str, list[Case]] = worst) -> None:
             for head in verdicts.judged_heads(lab, step):
                 cases = worst.get(head.name, []) + _cases(lab, step, head)
-                worst[head.name] = sorted(cases, key=_badness, reverse=True)[:WORST]
+                worst[head.name] = sorted(cases, key=_sort_key, reverse=True)[:WORST]
 
         _, rows = verdicts.survey(lab, data, which, read)
         for name, cases in worst.items():
@@ -146,7 +146,7 @@ def worst_samples(lab: Run) -> list[Chart]:
     return charts
 
 
-def _badness(case: Case) -> float:
+def _sort_key(case: Case) -> float:
     return math.inf if math.isnan(case.loss) else case.loss
 
 
@@ -161,7 +161,7 @@ def _cases(lab: Run, step: Step, head: Head) -> list[Case]:
         rows = [f"row {row}" for row in step.indices.cpu()[chosen].tolist()]
     x = step.inputs
     pictures = as_pictures(x[chosen]) if isinstance(x, Tensor) and len(x) == len(means) else None
-    said: list[list[str]] = [[]] * len(chosen)
+    labels: list[list[str]] = [[]] * len(chosen)
     verdict = verdicts.verdict_of(head, step)
     if verdict is not None and verdicts.one_per_row(verdict):
         [verdict] = verdicts.in_own_units(lab, head.name, verdict).values()
@@ -169,9 +169,9 @@ def _cases(lab: Run, step: Step, head: Head) -> list[Case]:
         pairs = zip(
             *(part.flatten()[chosen].tolist() for part in (verdict.true, verdict.predicted))
         )
-        said = [[names[v] if 0 <= v < len(names) else f"{v:.3g}" for v in pair] for pair in pairs]
+        labels = [[names[v] if 0 <= v < len(names) else f"{v:.3g}" for v in pair] for pair in pairs]
     shown = [None] * len(chosen) if pictures is None else list(pictures)
-    return [Case(*parts) for parts in zip(means[chosen].tolist(), rows, said, shown)]
+    return [Case(*parts) for parts in zip(means[chosen].tolist(), rows, labels, shown)]
 
 
 def _arrow(case: Case, letters: int) -> str:

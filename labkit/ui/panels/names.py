@@ -30,7 +30,7 @@ def known_classes(lab: Run, output: str) -> list[str]:
 
 
 def class_names(lab: Run, output: str, count: int) -> list[str]:
-    """The known ones if there are that many, and otherwise the numbers."""
+    """The classes' names if that many are known, and otherwise their numbers."""
     names = known_classes(lab, output)
     return names if len(names) == count else [str(number) for number in range(count)]
 

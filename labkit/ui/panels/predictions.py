@@ -18,8 +18,8 @@ from labkit.ui.panels.names import class_names, titled
 from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.verdicts import Verdict, judged_heads, verdict_of
 
-MOST_CLASSES = 30
-MOST_DOTS = 1500
+MAX_CLASSES = 30
+MAX_DOTS = 1500
 
 
 def confusion(lab: Run) -> list[Chart]:
@@ -39,9 +39,9 @@ def _confusion(lab: Run, name: str, verdict: Verdict, rows: str, outputs: Sized)
     names = class_names(lab, name, classes)
     right = predicted == true
     note = f"{100 * float(right.double().mean()):.1f}% right on {rows}"
-    if classes > MOST_CLASSES:  # the commonest stay, and the rest become one
+    if classes > MAX_CLASSES:  # the commonest stay, and the rest become one
         common = true.bincount(minlength=classes).argsort(descending=True, stable=True)
-        common = common[: MOST_CLASSES - 1].sort().values
+        common = common[: MAX_CLASSES - 1].sort().values
         places = torch.full((classes,), len(common)).index_put((common,), torch.arange(len(common)))
         names = [*(names[number] for number in common.tolist()), "others"]
         predicted, true = places[predicted], places[true]
@@ -89,7 +89,7 @@ def predictions(lab: Run) -> list[Chart]:
         errors, variance = predicted - true, float(true.var(correction=0))
         squared = float(errors.square().mean())
         fit = f"R² {1 - squared / variance:.3g} on" if variance else "On"
-        dots = torch.linspace(0, len(true) - 1, min(len(true), MOST_DOTS)).round().long()
+        dots = torch.linspace(0, len(true) - 1, min(len(true), MAX_DOTS)).round().long()
         ends = [float(true.min()), float(true.max())]
         points = partial(Points, size=5, opacity=0.6, color="blue")
         charts += [
@@ -114,7 +114,7 @@ def predictions(lab: Run) -> list[Chart]:
 
 
 def _judge(lab: Run, classes: bool) -> tuple[dict[str, Verdict], str]:
-    """For each output of this kind, what counted in the held-out rows, flattened."""
+    """Predict the held-out rows, and flatten what counts of each output of this kind."""
 
     def read(step: Step) -> dict[str, Verdict]:
         found: dict[str, Verdict] = {}

@@ -16,7 +16,7 @@ from labkit.ui.panels.memory import cached
 T = TypeVar("T")
 U = TypeVar("U")
 PATIENCE = 2.0  # seconds that a panel may work on a lab that stands still
-MOST_SAMPLES = 48
+MAX_SAMPLES = 48
 REPLAY_COST = 0.3  # of a plain step, in inspected steps
 
 
@@ -51,16 +51,16 @@ class Sampled(Generic[T]):
 
 
 def sample(
-    lab: Run, measure: Callable[[Step], T], field: str, *, limit: int = MOST_SAMPLES
+    lab: Run, measure: Callable[[Step], T], field: str, *, limit: int = MAX_SAMPLES
 ) -> Sampled[T]:
-    """`measure(step)`, which reads up to `field`, now and at no more than `limit` earlier steps."""
+    """Call `measure(step)`, which reads up to `field`, now and at up to `limit` earlier steps."""
     started = process_time()
     step = step_at_hand(lab, field)
     now = measure(step)
     seconds = process_time() - started
     trail = trail_of(lab, measure.__qualname__, limit)
     if step is not lab.current:
-        trail.foresee(lab, now)
+        trail.note_peek(lab, now)
         seconds = trail.seconds = min(trail.seconds or seconds, seconds)
     # A step that was made from given gradients has no forward pass.
     found = trail.fill(lab, lambda old: measure(old) if field in old.filled else None, seconds)
@@ -82,16 +82,16 @@ class Trail(Generic[T]):
         self._restart(None)
 
     def _restart(self, revision: int | None) -> None:
-        self.revision, self.stride, self.refused = revision, 1, False
+        self.revision, self.stride, self.replay_failed = revision, 1, False
         self.samples: dict[int, tuple[int, T | None]] = {}  # by stretch: the step, and its value
-        self._foreseen: tuple[int, T] | None = None
+        self._peeked: tuple[int, T] | None = None
         self._too_far: set[int] = set()  # stretches that there was no time for
 
-    def foresee(self, lab: Run, value: T) -> None:
+    def note_peek(self, lab: Run, value: T) -> None:
         """Note a peek's value: a free sample, if the step then runs as it was seen."""
         # Before the first step a change is part of the set-up, and no edit would tell of it.
         if 0 < lab.iteration == lab.history.length:
-            self._foreseen = lab.iteration, value
+            self._peeked = lab.iteration, value
 
     def catch_up(self, lab: Run) -> None:
         history = lab.history
@@ -103,10 +103,10 @@ class Trail(Generic[T]):
             usable = (pair for pair in self.samples.values() if pair[1] is not None)
             latest_first = sorted(usable, key=lambda pair: -pair[0])
             self.samples = {at // self.stride: (at, value) for at, value in latest_first}
-        if self._foreseen is not None and (at := self._foreseen[0]) < history.length:
+        if self._peeked is not None and (at := self._peeked[0]) < history.length:
             if all(edit.iteration != at for edit in history.edits):
-                self.samples.setdefault(at // self.stride, self._foreseen)
-            self._foreseen = None
+                self.samples.setdefault(at // self.stride, self._peeked)
+            self._peeked = None
 
     def fill(self, lab: Run, measure: Callable[[Step], T | None], seconds: float) -> dict[int, T]:
         """Replay as many missing samples as there is time for, and return all that are known."""
@@ -120,7 +120,7 @@ class Trail(Generic[T]):
                 lab.trace(note, at=wanted)
                 break
             except ReplayError:
-                self.refused = True
+                self.replay_failed = True
                 failed, *wanted = [at for at in wanted if at // self.stride not in self.samples]
                 self.samples[failed // self.stride] = failed, None
         return {at: value for at, value in self.samples.values() if value is not None}
@@ -128,7 +128,7 @@ class Trail(Generic[T]):
     def sampled(self, lab: Run, found: dict[int, T], step: Step, now: T) -> Sampled[T]:
         iterations = sorted(found)
         note = f"At {len(found)} steps of the run" if len(found) > 1 else "At one step so far"
-        if self.refused or (lab.iteration and not lab.history.landmarks):
+        if self.replay_failed or (lab.iteration and not lab.history.landmarks):
             note += ": the others cannot be replayed"
         return Sampled(iterations, [found[at] for at in iterations], step, now, note)
 

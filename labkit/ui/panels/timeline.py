@@ -15,7 +15,7 @@ from labkit.journal.view import Run
 from labkit.ui.panels.names import shorten
 
 FADED = 0.3
-MOST_EDITS = 12
+MAX_EDITS = 12
 LABEL_LETTERS = 28
 
 
@@ -39,7 +39,7 @@ def edit_marks(lab: Run, color: Color | None = None) -> list[Rule]:
             color=color,
             opacity=1 if edit.iteration <= lab.iteration else FADED,
         )
-        for edit in lab.history.edits[-MOST_EDITS:]
+        for edit in lab.history.edits[-MAX_EDITS:]
     ]
 
 

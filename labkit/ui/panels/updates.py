@@ -20,7 +20,7 @@ from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import sample, when
 
 HEALTHY_RATIOS = (1e-4, 1e-2)
-MOST_STATES = 3
+MAX_STATES = 3
 PART_COLORS = {"gradient": "blue", "penalty": "pink", "update": "orange", "decay": "green"}
 
 
@@ -63,7 +63,7 @@ def updater_state(lab: Run) -> list[Chart]:
         by_layer.distributions(
             f"State: {name}", joined(sampled.step, states[name]), sizes=True, color=color
         )
-        for name, color in zip(list(states)[:MOST_STATES], ("blue", "orange", "green"))
+        for name, color in zip(list(states)[:MAX_STATES], ("blue", "orange", "green"))
     ]
     return [*charts, by_layer.over_time(lab, "Over time", sampled, y="root mean square", log=True)]
 

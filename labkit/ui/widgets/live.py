@@ -14,7 +14,7 @@ from labkit.ui.widgets.notebook import Slot, describe, shell, view
 if TYPE_CHECKING:
     from labkit.ui.widgets.board import Board
 
-PATIENCE = 0.3  # seconds; a fit that ends sooner goes straight to its picture
+LIVE_AFTER_SECONDS = 0.3  # a fit that ends sooner goes straight to its picture
 
 
 def curve_panels(lab: Run) -> list[Panel]:
@@ -38,7 +38,7 @@ class _Curves:
             shell().events.register("post_run_cell", self.finish)
 
     def go_live(self) -> None:
-        if self.board is None and perf_counter() - self.started > PATIENCE:
+        if self.board is None and perf_counter() - self.started > LIVE_AFTER_SECONDS:
             from labkit.ui.widgets.progress import Progress
 
             self.board = Progress(self.lab, curve_panels(self.lab))

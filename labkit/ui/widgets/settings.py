@@ -135,7 +135,7 @@ class Settings(ipywidgets.HBox):
         self._weighted = "loss_weights" in names
         self._weights: dict[str, Control] = {}
         self._weights_for: object = None
-        self._left: dict[str, dict[str, Updater]] = {}  # earlier updaters, to come back to
+        self._earlier: dict[str, dict[str, Updater]] = {}  # updaters to come back to
         board.keep_fresh(self._refresh)
 
     def _make(self, name: str) -> Control:
@@ -183,8 +183,8 @@ class Settings(ipywidgets.HBox):
 
     def _set_updater(self, lab: Run, name: str) -> None:
         """Change the rule and keep the rates, so that one thing changes at a time."""
-        updaters = self._left[self._updater(lab)] = _updaters(lab)
-        earlier = self._left.get(name, {})
+        updaters = self._earlier[self._updater(lab)] = _updaters(lab)
+        earlier = self._earlier.get(name, {})
         changed = {}
         for pattern, updater in updaters.items():
             new = earlier.get(pattern) or UPDATERS[name]()

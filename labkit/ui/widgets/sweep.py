@@ -10,7 +10,7 @@ import ipywidgets
 from labkit.analysis.sweeps.result import Sweep
 from labkit.ui.widgets.board import discard, styled
 from labkit.ui.widgets.canvas import Canvas
-from labkit.ui.widgets.live import PATIENCE
+from labkit.ui.widgets.live import LIVE_AFTER_SECONDS
 from labkit.ui.widgets.notebook import Slot, view
 from labkit.ui.widgets.pacing import SHARE, Job
 
@@ -44,13 +44,13 @@ class SweepProgress(ipywidgets.VBox):
 
 @contextlib.contextmanager
 def live_sweep(result: Sweep) -> Iterator[Callable[[], None]]:
-    """It yields the function to call whenever there may be something new to show."""
+    """Show a sweep while it runs. Yield the function to call when there may be news."""
     slot, started = Slot("[Sweep curves]"), perf_counter()
     board: SweepProgress | None = None
 
     def show() -> None:
         nonlocal board
-        if board is None and perf_counter() - started > PATIENCE:
+        if board is None and perf_counter() - started > LIVE_AFTER_SECONDS:
             board = SweepProgress(result)
             slot.show(view(board))
         if board is not None:

@@ -15,8 +15,8 @@ from labkit.ui.widgets.canvas import static
 from labkit.ui.widgets.notebook import describe
 
 METRICS_SECONDS = 0.5  # numbers that change faster cannot be read
-MOST_EDITS = 100
-MOST_FINDINGS = 3
+MAX_EDITS = 100
+MAX_FINDINGS = 3
 FIT_HINT = "fit is running, so the controls are off. The kernel's stop button (■) pauses it."
 
 
@@ -122,7 +122,7 @@ class Timeline(anywidget.AnyWidget):
         self.run = {
             "step": lab.iteration,
             "length": max(lab.history.length, lab.iteration),
-            "edits": [[edit.iteration, edit.label] for edit in lab.history.edits[-MOST_EDITS:]],
+            "edits": [[edit.iteration, edit.label] for edit in lab.history.edits[-MAX_EDITS:]],
             "disabled": lab._fitting,
         }
 
@@ -145,7 +145,7 @@ class Notices(ipywidgets.HTML):
         self._diagnosed = lab.history.revision, lab.iteration
         found = self.alerts(lab) if self.alerts else []
         self.findings = "".join(
-            notice(finding.message, "finding", finding.code) for finding in found[:MOST_FINDINGS]
+            notice(finding.message, "finding", finding.code) for finding in found[:MAX_FINDINGS]
         )
         self._refresh()  # its own job may have had its turn already
 

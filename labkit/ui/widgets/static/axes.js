@@ -9,7 +9,7 @@ const shorten = (label) => (label.length <= 22 ? label : "…" + label.slice(-21
 function number(value, digits = 3) {
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "∞" : "-∞";
   const size = Math.abs(value);
-  const rounded = (v, least) => String(Number(v.toPrecision(clamp(digits, least, 15))));
+  const rounded = (v, minDigits) => String(Number(v.toPrecision(clamp(digits, minDigits, 15))));
   if (size >= 1e9 || (size && size < 1e-3)) {
     const [mantissa, exponent] = value.toExponential(clamp(digits, 1, 15) - 1).split("e");
     return `${Number(mantissa)}e${Number(exponent)}`;
@@ -120,8 +120,8 @@ function makeTicks(axis, given, count, whole) {
   return values.filter(inside).map((value) => [value, number(value, digits)]);
 }
 
-const everyNth = (ticks, room) =>
-  ticks.filter((_, i) => i % Math.max(1, Math.ceil(ticks.length / Math.max(1, room))) === 0);
+const everyNth = (ticks, space) =>
+  ticks.filter((_, i) => i % Math.max(1, Math.ceil(ticks.length / Math.max(1, space))) === 0);
 
 // Fit the axes and their labels into a canvas. Slanted labels make the canvas taller.
 function layOut(pen, chart, width, height, logs) {
@@ -146,13 +146,13 @@ function layOut(pen, chart, width, height, logs) {
     Object.assign(box, { right: box.left + unit * across, bottom: box.top + unit * up });
   }
   if (chart.axes) {
-    const room = box.right - box.left;
-    xTicks = makeTicks(x, chart.x_ticks, Math.round(room / 85), matrix || chart.timeline);
+    const space = box.right - box.left;
+    xTicks = makeTicks(x, chart.x_ticks, Math.round(space / 85), matrix || chart.timeline);
     const each = widest(xTicks) + 6;
-    slanted = Boolean(chart.x_ticks) && each > 30 && each * xTicks.length > room;
-    xTicks = everyNth(xTicks, room / (slanted ? 18 : each));
+    slanted = Boolean(chart.x_ticks) && each > 30 && each * xTicks.length > space;
+    xTicks = everyNth(xTicks, space / (slanted ? 18 : each));
     if (slanted) below += each * 0.64 - 6;
-    if (slanted && !chart.equal) box.left = Math.max(box.left, each * 0.77 - room / xTicks.length / 2);
+    if (slanted && !chart.equal) box.left = Math.max(box.left, each * 0.77 - space / xTicks.length / 2);
     if (chart.equal) yTicks = everyNth(yTicks, (box.bottom - box.top) / 11);
   }
   Object.assign(x, { start: box.left, stop: box.right });

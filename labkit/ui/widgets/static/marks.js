@@ -103,11 +103,11 @@ const PAINTERS = {
   },
 
   Band(pen, mark, { x, y }) {
-    const kept = [...mark.x.keys()].filter((i) => Number.isFinite(mark.low[i] + mark.high[i]));
+    const finite = [...mark.x.keys()].filter((i) => Number.isFinite(mark.low[i] + mark.high[i]));
     pen.globalAlpha *= 0.18;
     pen.beginPath();
-    for (const i of kept) pen.lineTo(x.pixel(mark.x[i]), y.pixel(mark.high[i]));
-    for (const i of kept.reverse()) pen.lineTo(x.pixel(mark.x[i]), y.pixel(mark.low[i]));
+    for (const i of finite) pen.lineTo(x.pixel(mark.x[i]), y.pixel(mark.high[i]));
+    for (const i of finite.reverse()) pen.lineTo(x.pixel(mark.x[i]), y.pixel(mark.low[i]));
     pen.fill();
   },
 
