@@ -9,7 +9,7 @@ import numpy as np
 
 from labkit.charts.colors import color_name
 from labkit.charts.marks import Band, Bars, Image, Line, Links, Mark, Points, Rule, Text, Zone
-from labkit.charts.thinning import thin_indices
+from labkit.charts.thinning import Thinner
 
 Ticks = Sequence[object] | Mapping[float, object] | Mapping[int, object] | None
 
@@ -174,7 +174,7 @@ def _bound(mark: Mark) -> None:
         mark.values = mark.values[::rows, ::columns]
         return
     if isinstance(mark, Line) and len(mark.x) > MAX_POINTS and not mark.gaps:
-        shown = thin_indices(mark.y, MAX_POINTS // 2)
+        shown, _ = Thinner(points=MAX_POINTS // 2).extremes(mark.y)
     elif isinstance(mark, Band | Points) and len(mark.x) > MAX_POINTS:
         shown = np.linspace(0, len(mark.x) - 1, MAX_POINTS).astype(int)
     else:

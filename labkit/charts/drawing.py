@@ -20,6 +20,7 @@ from matplotlib.transforms import ScaledTranslation
 from labkit.charts.artists import PLAIN, Painter, number
 from labkit.charts.chart import Chart, arrange, prepare
 from labkit.charts.marks import Image
+from labkit.charts.recipes import shorten
 
 ROW_INCHES = 2.6
 SHARPNESS = 1.5  # picture pixels to a page pixel
@@ -176,7 +177,7 @@ def _tick_label(digits: int, value: float, position: int) -> str:
 
 def _shorten(label: str) -> str:
     """The end of a long name, which is what tells layers apart."""
-    return label if len(label) <= 22 else "…" + label[-21:]
+    return shorten(label, 22, keep_end=True)
 
 
 def _add_legend(
@@ -195,7 +196,7 @@ def _add_legend(
         [" "] * len(labels),
         loc="upper left",
         bbox_to_anchor=(0, 0),
-        bbox_transform=axes.transAxes + _down(axes, below),
+        bbox_transform=axes.transAxes + ScaledTranslation(0, -below, axes.figure.dpi_scale_trans),
         ncols=max(1, int((inches - 0.6) / widest)),
         frameon=False,
         fontsize=8,
@@ -210,7 +211,3 @@ def _add_legend(
     # Set afterwards, because matplotlib treats a label that starts with "_" as hidden.
     for text, label in zip(legend.get_texts(), labels):
         text.set(text=_shorten(label), **PLAIN)
-
-
-def _down(axes: Axes, inches: float) -> ScaledTranslation:
-    return ScaledTranslation(0, -inches, axes.figure.dpi_scale_trans)

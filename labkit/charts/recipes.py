@@ -19,6 +19,13 @@ def spans_decades(*curves: ArrayLike) -> bool:
     return bool(values.size and values.min() > 0 and values.max() / 30 > values.min())
 
 
+def shorten(text: str, letters: int, keep_end: bool = False) -> str:
+    """Cut a text to so many letters, with an ellipsis for what is left out."""
+    if len(text) <= letters:
+        return text
+    return "…" + text[1 - letters :] if keep_end else text[: letters - 1] + "…"
+
+
 def histogram(values: Values, *, bins: int = 40, **style: Any) -> Bars:
     """Bars that count the finite values of a tensor of any shape. `style` goes to `Bars`.
 

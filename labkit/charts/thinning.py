@@ -80,10 +80,6 @@ def _buckets(values: np.ndarray, start: int, stop: int, size: int) -> tuple[np.n
     return np.stack([lowest, highest, broken], axis=1) + starts[:, None], means
 
 
-def thin_indices(values: np.ndarray, points: int) -> np.ndarray:
-    return Thinner(points=points).extremes(values)[0]
-
-
 def thin(x: Values, y: Values, *, points: int = 1000) -> tuple[np.ndarray, np.ndarray]:
     """At most `points` of a curve, with its ends, its spikes and a sign of every non-finite run.
 
@@ -94,5 +90,5 @@ def thin(x: Values, y: Values, *, points: int = 1000) -> tuple[np.ndarray, np.nd
     x, y = as_array(x), as_array(y)
     if x.ndim != 1 or x.shape != y.shape:
         raise ValueError(f"thin needs two rows of one length, but got {x.shape} and {y.shape}.")
-    picks = thin_indices(y, points)
-    return x[picks], y[picks]
+    picks, values = Thinner(points=points).extremes(y)
+    return x[picks], values

@@ -19,6 +19,7 @@ _OF_THE_TREE = {
     *("Cxn", "CxnElt", "Promoted", "FlatType", "TemporalNPAdjunct", "Depictive"),
     *("CheckAttachment", "CheckReln", "ManuallyChecked"),
 }
+_BREAKS = frozenset("\t\n\r")
 _COREFERENCE = {"Entity", "Bridge", "SplitAnte"}
 # The `sent_id` and `text` below this comment are the writer's own, and are not read back.
 _ADDED = "# added by labkit"
@@ -59,8 +60,7 @@ class Sentence:
         if heads is not None:
             heads = tuple(heads)
             labels = ("_",) * len(heads) if labels is None else _texts("labels", labels)
-            if fault := tree_fault(heads):
-                raise ValueError(f"The heads {list(heads)} are not a tree: {fault[1]}.")
+            check_tree(heads)
             heads = tuple(map(int, heads))
         elif labels is not None:
             raise ValueError("Labels name arcs, so they need heads. Give both or neither.")
@@ -109,13 +109,7 @@ def _texts(name: str, values: Iterable[str]) -> tuple[str, ...]:
         raise TypeError(f"{name} must be a list with one text a word, not the text {values!r}.")
     values = tuple(values)
     for value in values:
-        if (
-            not isinstance(value, str)
-            or not value
-            or "\t" in value
-            or "\n" in value
-            or "\r" in value
-        ):
+        if not isinstance(value, str) or not value or not _BREAKS.isdisjoint(value):
             raise ValueError(
                 f"Each of the {name} must be a text that is not empty and has no tab or line "
                 f"break, but one is {value!r}."
@@ -123,7 +117,12 @@ def _texts(name: str, values: Iterable[str]) -> tuple[str, ...]:
     return values
 
 
-def tree_fault(heads: Sequence[int]) -> tuple[int, str] | None:
+def check_tree(heads: Sequence[int]) -> None:
+    if fault := _tree_fault(heads):
+        raise ValueError(f"The heads {list(heads)} are not a tree: {fault[1]}.")
+
+
+def _tree_fault(heads: Sequence[int]) -> tuple[int, str] | None:
     """None if the heads form a tree with one root; else the word at fault and what is wrong."""
     for word, head in enumerate(heads, 1):
         if not (type(head) is int or isinstance(head, Integral)) or not 0 <= head <= len(heads):
@@ -251,7 +250,7 @@ def _sentence(path: Path, block: list[tuple[int, str]]) -> Sentence:
     known = [head for head in heads if head is not None]
     if known and None in heads:
         raise _fault(path, numbers[heads.index(None)], "this word has no head, but others have")
-    if known and (fault := tree_fault(known)):
+    if known and (fault := _tree_fault(known)):
         raise _fault(path, numbers[fault[0] - 1], fault[1])
     columns = list(zip(*rows))
     tree = (known, columns[_LABEL]) if known else (None, None)

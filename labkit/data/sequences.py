@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import string
-from numbers import Integral
 
 import numpy as np
 
-from labkit.data.data import Data
+from labkit.data.data import Data, whole_number
 from labkit.data.downloads import fetch
 from labkit.data.naming import with_names
 
@@ -36,9 +35,7 @@ def running_sum(
     >>> bool((digits.cumsum(dim=1) % 5 * data.mask == data.y).all())
     True
     """
-    for name, value, least in [("rows", rows, 2), ("length", length, 1)]:
-        if not isinstance(value, Integral) or value < least:
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    rows, length = whole_number(rows, "rows", 2), whole_number(length, "length")
     random = np.random.default_rng(seed)
     digits = random.integers(0, 5, (rows, length))
     mask = np.arange(length) < random.integers(min(2, length), length + 1, (rows, 1))

@@ -222,10 +222,8 @@ def sheet_rows(content: bytes, sheet: str | None) -> tuple[list[Row], str]:
         ) from error
     width = max((len(cells) for _, cells in rows), default=0)
     check_size(len(rows), width)
-    padded, empty = (
-        {line: cells + [""] * (width - len(cells)) for line, cells in rows},
-        [""] * width,
-    )
+    padded = {line: cells + [""] * (width - len(cells)) for line, cells in rows}
+    empty = [""] * width
     lines = range(1, max(padded, default=0) + 1)
     return [(line, padded.get(line, empty)) for line in lines], chosen.title
 

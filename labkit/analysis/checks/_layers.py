@@ -145,28 +145,23 @@ def backward(answer: Function, forward: str | Function, *shapes: tuple[int, ...]
     check(answer, exercise)
 
 
-def _standardize(x: Tensor, eps: float, axis: int, correction: int = 0) -> Tensor:
-    variance = x.var(axis, correction=correction, keepdim=True)
-    return (x - x.mean(axis, keepdim=True)) / (variance + eps).sqrt()
-
-
 def _normalization(axis: int, over: str) -> Exercise:
-    def variance(x: Tensor) -> Tensor:
-        return x.var(axis, correction=0, keepdim=True)
+    def variance(x: Tensor, axis: int = axis, correction: int = 0) -> Tensor:
+        return x.var(axis, correction=correction, keepdim=True)
 
-    def centred(x: Tensor) -> Tensor:
+    def centred(x: Tensor, axis: int = axis) -> Tensor:
         return x - x.mean(axis, keepdim=True)
 
     return Exercise(
         "x, eps",
-        lambda x, eps: _standardize(x, eps, axis),
+        lambda x, eps: centred(x) / (variance(x) + eps).sqrt(),
         lambda: [(scale * (torch.randn(5, 4) + 1), 1e-5) for scale in (2, 0.003)],
         {
-            f"it uses the wrong axis. The statistics are over {over}.": lambda x, eps: _standardize(
-                x, eps, 1 - axis
+            f"it uses the wrong axis. The statistics are over {over}.": lambda x, eps: (
+                centred(x, 1 - axis) / (variance(x, 1 - axis) + eps).sqrt()
             ),
-            "the variance divides by n - 1. Pass correction=0.": lambda x, eps: _standardize(
-                x, eps, axis, correction=1
+            "the variance divides by n - 1. Pass correction=0.": lambda x, eps: (
+                centred(x) / (variance(x, correction=1) + eps).sqrt()
             ),
             "eps belongs inside the square root.": lambda x, eps: (
                 centred(x) / (variance(x).sqrt() + eps)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from labkit.analysis.probes.findings import number
 from labkit.analysis.probes.guessing import constant_loss
-from labkit.analysis.probes.layers import norm
+from labkit.analysis.probes.layers import matrices, norm
 from labkit.analysis.probes.sandbox import (
     Sandbox,
     data_loss,
@@ -290,8 +290,3 @@ class Case:
         sizes = {name: norm(step.parameters[name]) for name in matrices(step.updates)}
         trial.ratios = {n: norm(step.updates[n]) / size for n, size in sizes.items() if size}
         return trial
-
-
-def matrices(tensors: dict[str, Tensor]) -> list[str]:
-    """The names of the weights. Biases count only in a model that has nothing else."""
-    return [name for name, tensor in tensors.items() if tensor.ndim > 1] or list(tensors)

@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from labkit.analysis.probes.case import TRIAL_STEPS, Case, Reading, matrices, mean_loss, sample_of
+from labkit.analysis.probes.case import TRIAL_STEPS, Case, Reading, mean_loss, sample_of
 from labkit.analysis.probes.findings import Finding, Measure, number
-from labkit.analysis.probes.layers import norm
+from labkit.analysis.probes.layers import matrices, norm
 from labkit.analysis.probes.sandbox import Sandbox
 from labkit.analysis.probes.vectors import flat_gradient
 from labkit.charts import Bars, Chart
@@ -105,10 +105,8 @@ def output_dominates(case: Case) -> Iterator[Finding]:
     if not outputs:
         return
     strong, weak = max(sizes, key=sizes.__getitem__), min(outputs, key=sizes.__getitem__)
-    ratio, before = (
-        sizes[strong] / sizes[weak],
-        earlier.get(strong, 0) / earlier.get(weak, math.inf),
-    )
+    ratio = sizes[strong] / sizes[weak]
+    before = earlier.get(strong, 0) / earlier.get(weak, math.inf)
     learned = reading.skill(weak) > 0.5  # then it has little gradient left
     if not (min(ratio, before) > (300 if learned else 30) or (before > 100 and not learned)):
         return

@@ -18,6 +18,11 @@ from labkit.engine.clipping import Clip
 from labkit.runtime.finite import NonFiniteError
 
 LOOKAHEAD = 300  # steps, to find where a non-finite value that is known to come does so
+DATA_ADVICE = "Fill or drop those values."
+MODEL_ADVICE = (
+    "If the loss was growing, lower the rate or clip. If not, look there for a log, a root or a "
+    "division that can meet zero."
+)
 
 
 def non_finite(case: Case) -> Iterator[Finding]:
@@ -60,9 +65,8 @@ def _in_data(data: Any, positions: list[int], part: str) -> Finding:
     message = f"The {part} data holds NaN or an infinity, in row {quoted(rows, 8)}."
     evidence = {"iteration": None, "stage": "feed", "name": "data", "rows": rows}
     chart = Chart("Rows", Bars(["finite", "not finite"], [len(data) - len(rows), len(rows)]))
-    advice = "Fill or drop those values."
     return Finding(
-        "non-finite", f"the {part} data", message, advice, evidence, chart, _rank="bad data"
+        "non-finite", f"the {part} data", message, DATA_ADVICE, evidence, chart, _rank="bad data"
     )
 
 
@@ -81,27 +85,15 @@ def _failure(case: Case, error: NonFiniteError, suspects: list[int]) -> Finding:
     in_data = error.stage == "feed"
     if in_data and len(suspects) > len(rows):
         message += f" In all, {len(suspects)} rows of the data hold such values."
-    advice = (
-        "Fill or drop those values."
-        if in_data
-        else (
-            "If the loss was growing, lower the rate or clip. If not, look there for a log, a "
-            "root or a division that can meet zero."
-        )
-    )
     marks = Line(case.recorded), Rule(x=error.iteration, label="not finite")
     grew = len(case.recorded) > 1 and not abs(case.recorded[-1]) < 10 * abs(case.recorded[0])
+    place = {"iteration": error.iteration, "stage": error.stage, "name": error.name}
     return Finding(
         "non-finite",
         f"{error.name!r}, at the stage {error.stage!r} of step {error.iteration}",
-        *(message, advice),
-        {
-            "iteration": error.iteration,
-            "stage": error.stage,
-            "name": error.name,
-            "rows": rows,
-            "step": step,
-        },
+        message,
+        DATA_ADVICE if in_data else MODEL_ADVICE,
+        {**place, "rows": rows, "step": step},
         case.chart("Loss", *marks),
         fix={"clip": Clip(norm=1.0)} if grew and not (in_data or case.settings["clip"]) else {},
         _rank="bad data" if in_data else "",

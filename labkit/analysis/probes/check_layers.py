@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from labkit.analysis.probes.case import DOING_WELL, Case, Reading
 from labkit.analysis.probes.findings import Finding, number
-from labkit.analysis.probes.layers import norm
+from labkit.analysis.probes.layers import layer_of, norm
 from labkit.analysis.probes.units import FLAT_BEYOND, OFF_BELOW, Units
 from labkit.charts import Bars, Chart, Image, Line, Points, Rule
 from labkit.data.trees import leaves
@@ -190,12 +190,11 @@ def exploding_gradients(case: Case, reading: Reading, severe_only: bool) -> Find
     advice = (
         "Make the initial weights smaller, or add normalization layers. Clipping limits the harm."
     )
+    where, evidence, chart = _layer(worst), {"gains": reading.gains}, _gains(gains)
+    fix = {} if case.settings["clip"] else {"clip": Clip(norm=1.0)}
+    rank = "" if growth > 30 * EXPLODED else "steep gradients"
     return Finding(
-        "exploding-gradients",
-        _layer(worst),
-        *(message, advice, {"gains": reading.gains}, _gains(gains)),
-        fix={} if case.settings["clip"] else {"clip": Clip(norm=1.0)},
-        _rank="" if growth > 30 * EXPLODED else "steep gradients",
+        "exploding-gradients", where, message, advice, evidence, chart, fix=fix, _rank=rank
     )
 
 
@@ -243,7 +242,7 @@ def _target_size(reading: Reading) -> float:
 
 
 def _layer(parameter: str) -> str:
-    return f"layer {parameter.rpartition('.')[0] or parameter!r}"
+    return f"layer {layer_of(parameter)!r}"
 
 
 def _gains(gains: dict[str, float]) -> Chart:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from labkit.analysis.probes.case import TRIAL_STEPS, Case, Reading, Trial, matrices
+from labkit.analysis.probes.case import TRIAL_STEPS, Case, Reading, Trial
 from labkit.analysis.probes.check_layers import killed_by_rate
 from labkit.analysis.probes.findings import Finding
-from labkit.analysis.probes.layers import norm
+from labkit.analysis.probes.layers import matrices, norm
 from labkit.charts import Chart, Line
 from labkit.engine.schedules import value_at
 
@@ -145,10 +145,8 @@ def _slower_than_higher_rates(case: Case) -> Finding | None:
         10.0**power: case.trial(origin, 10.0**power) for power in range(min_power, min_power + 3)
     }
     factor = min(trials, key=lambda each: trials[each].final)
-    gain, pace = (
-        own.losses[0] - trials[factor].final,
-        (own.losses[0] - own.losses[-1]) / TRIAL_STEPS,
-    )
+    gain = own.losses[0] - trials[factor].final
+    pace = (own.losses[0] - own.losses[-1]) / TRIAL_STEPS
     if done > TRIAL_STEPS:
         pace = (origin.loss - now.loss) / done
     beaten = gain > case.scale / 20 and pace * max(done, 300) < gain / 5

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from labkit.analysis.probes.case import Case
 from labkit.analysis.probes.findings import Finding, number, quoted
 from labkit.analysis.probes.guessing import class_axis, loss_of_guess
+from labkit.analysis.probes.layers import layer_of
 from labkit.analysis.probes.sandbox import gradients_of, loss_of_output, rows_of
 from labkit.charts import Bars, Chart, Image, histogram
 from labkit.data.batches import Batch, take_rows
@@ -126,7 +127,7 @@ def no_gradient(case: Case) -> Iterator[Finding]:
         bars = Bars(shown, [now.gradients.get(name, 0) for name in shown], horizontal=True)
         chart = Chart("Gradient of each parameter", bars, x="norm")
         message = f"Training cannot move {quoted(names)}. {message}"
-        where = "layer " + quoted(dict.fromkeys(n.rpartition(".")[0] or n for n in names))
+        where = "layer " + quoted(dict.fromkeys(map(layer_of, names)))
         rank = "zero gradient" if names[0] in now.gradients else ""
         yield Finding(
             "no-gradient", where, message, advice, {"parameters": names}, chart, _rank=rank
@@ -154,8 +155,8 @@ def _has_moved(case: Case, name: str) -> bool:
 def _with_zero_gradient(case: Case) -> list[str]:
     """The parameters whose gradient stays zero, unless all is learned."""
     now, box = case.now, case.box
-    alive = {name.rpartition(".")[0] or name for name, size in now.gradients.items() if size}
-    names = [name for name in now.gradients if (name.rpartition(".")[0] or name) not in alive]
+    alive = {layer_of(name) for name, size in now.gradients.items() if size}
+    names = [name for name in now.gradients if layer_of(name) not in alive]
     if not names or any(share.loss_weight == 0 for share in now.steps[0]._shares.values()):
         return []
     if case.doing_well:
@@ -207,9 +208,8 @@ def batch_mixing(case: Case) -> Iterator[Finding]:
             w.element_size() < 4 for w in case.now.weights.values()
         )
         rounding = (3e-2 if narrow else 1e-5) * output.nan_to_num(0, 0, 0).abs().max().item()
-        if others.max() > max(rounding, 1e-3 * effects.max()) and _outputs(case, batch)[
-            name
-        ].allclose(output, equal_nan=True):
+        mixes = others.max() > max(rounding, 1e-3 * effects.max())
+        if mixes and _outputs(case, batch)[name].allclose(output, equal_nan=True):
             changed, moved = np.unravel_index(others.argmax(), others.shape)
             message = (
                 f"Changing sample {picks[changed]} of a batch changes the output of sample "

@@ -13,6 +13,7 @@ from labkit.analysis.probes.sandbox import Sandbox
 from labkit.charts import Chart, Line, Plottable
 from labkit.charts.recipes import spans_decades
 from labkit.engine.formula import spell
+from labkit.engine.patterns import listing
 
 
 class Measure(NamedTuple):
@@ -153,6 +154,4 @@ def number(value: float) -> str:
 
 
 def quoted(names: Iterable[object], limit: int = 4) -> str:
-    names = list(names)
-    more = f" and {len(names) - limit} more" * (len(names) > limit)
-    return ", ".join(map(repr, names[:limit])) + more
+    return listing(map(repr, names), limit)

@@ -89,11 +89,9 @@ def constant_loss(head: Head, steps: Sequence[Step]) -> float:
             (median > 0) * 2.0 - 1,
         ]
     losses = [loss_of_guess(head, steps, guess) for guess in guesses]
-    return (
-        min((loss for loss in losses if loss > 1e-12), default=math.nan)
-        if all(losses)
-        else math.nan
-    )
+    if not all(losses):
+        return math.nan
+    return min((loss for loss in losses if loss > 1e-12), default=math.nan)
 
 
 def loss_of_guess(head: Head, steps: Sequence[Step], guess: Tensor) -> float:

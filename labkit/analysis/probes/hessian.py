@@ -83,10 +83,8 @@ def curvature(lab: Run, *, points: int = 1, rows: int = 1024, samples: int = 20)
         batches = box.sample(whole_number(rows, "rows"))
         for iteration in box.along_run(whole_number(points, "points")):
             product, size = _hessian(box.loss(batches), box.parameters)
-            top, (trace, error) = (
-                top_eigenvalue(product, size),
-                estimate_trace(product, size, samples),
-            )
+            top = top_eigenvalue(product, size)
+            trace, error = estimate_trace(product, size, samples)
             rate = box.rate
             found.append((iteration, top, 2 / rate if rate else math.inf, trace, error))
     return Curvature(*map(np.array, zip(*found)))

@@ -143,11 +143,16 @@ def norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.cpu().to(wide)))
 
 
+def layer_of(parameter: str) -> str:
+    """The name of a parameter's module. A parameter of the model itself stands alone."""
+    return parameter.rpartition(".")[0] or parameter
+
+
 def by_layer(tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
-    """A per-parameter field, grouped by module. A parameter of the model itself stands alone."""
+    """A per-parameter field, grouped by layer."""
     groups: dict[str, list[Tensor]] = {}
     for name, tensor in tensors.items():
-        groups.setdefault(name.rpartition(".")[0] or name, []).append(tensor)
+        groups.setdefault(layer_of(name), []).append(tensor)
     return groups
 
 
@@ -156,14 +161,15 @@ def layer_norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     return {name: math.hypot(*map(norm, group)) for name, group in by_layer(tensors).items()}
 
 
-def update_ratios(step: Step) -> dict[str, float]:
-    """For each weight, the norm of its true change in a whole step over its norm before.
+def matrices(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The names of the weights. Biases start near zero, so count only if there is nothing else."""
+    return [name for name, tensor in tensors.items() if tensor.ndim > 1] or list(tensors)
 
-    Biases start at or near zero, so they count only in a model that has nothing else.
-    """
-    names = [name for name, change in step.changes.items() if change.ndim > 1] or list(step.changes)
+
+def update_ratios(step: Step) -> dict[str, float]:
+    """For each weight, the norm of its true change in a whole step over its norm before."""
     ratios = {}
-    for name in names:
+    for name in matrices(step.changes):
         size = norm(step.parameters[name].detach() - step.changes[name])
         ratios[name] = norm(step.changes[name]) / size if size else math.nan
     return ratios

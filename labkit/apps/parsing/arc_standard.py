@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from labkit.data.conllu import tree_fault
+from labkit.data.conllu import check_tree
 
 SHIFT = 0
 POSITIONS = 20  # the words that a state's features point at
@@ -115,7 +115,7 @@ class ArcStandard:
 
     def oracle(self, heads: Sequence[int], labels: Sequence[int] | None = None) -> list[int]:
         """The actions that build a projective tree. `labels` are places in `self.labels`."""
-        _check_tree(heads)
+        check_tree(heads)
         labels = [0] * len(heads) if labels is None else labels
         if len(labels) != len(heads) or not all(0 <= k < len(self.labels) for k in labels):
             raise ValueError(
@@ -150,7 +150,7 @@ def is_projective(heads: Sequence[int]) -> bool:
     >>> lk.parsing.is_projective([2, 0, 2]), lk.parsing.is_projective([3, 0, 2])
     (True, False)
     """
-    _check_tree(heads)
+    check_tree(heads)
     return _shortest_crossing(heads) is None
 
 
@@ -160,7 +160,7 @@ def lift(heads: Sequence[int]) -> list[int]:
     >>> lk.parsing.lift([3, 0, 2])
     [2, 0, 2]
     """
-    _check_tree(heads)
+    check_tree(heads)
     lifted = list(heads)
     while (word := _shortest_crossing(lifted)) is not None:
         lifted[word - 1] = lifted[lifted[word - 1] - 1]
@@ -181,8 +181,3 @@ def _shortest_crossing(heads: Sequence[int]) -> int | None:
         if any(head not in above for above in ancestors[min(head, word) + 1 : max(head, word)])
     ]
     return min(crossing)[1] if crossing else None
-
-
-def _check_tree(heads: Sequence[int]) -> None:
-    if fault := tree_fault(heads):
-        raise ValueError(f"The heads {list(heads)} are not a tree: {fault[1]}.")

@@ -10,6 +10,7 @@ import numpy as np
 from labkit.apps.parsing.arc_standard import NO_WORD, ArcStandard
 from labkit.apps.parsing.scores import arcs
 from labkit.charts import Chart, Links, Text
+from labkit.charts.recipes import shorten
 from labkit.data.conllu import Sentence
 
 Arcs = Mapping[int, tuple[int, str]]  # dependent: (head, label)
@@ -88,10 +89,10 @@ def trace_chart(system: ArcStandard, sentence: Sentence, actions: Sequence[int])
         new = np.flatnonzero(after["heads"] != state["heads"])
         rows.append(
             (
-                _shortened(" ".join(words[word] for word in _stack(state)), 40, keep_end=True),
-                _shortened(" ".join(words[state["next"] :]), 36),
+                shorten(" ".join(words[word] for word in _stack(state)), 40, keep_end=True),
+                shorten(" ".join(words[state["next"] :]), 36),
                 system.names[action],
-                _shortened("".join(f"{words[after['heads'][w]]} → {words[w]}" for w in new), 24),
+                shorten("".join(f"{words[after['heads'][w]]} → {words[w]}" for w in new), 24),
             )
         )
     marks = []
@@ -108,12 +109,6 @@ def trace_chart(system: ArcStandard, sentence: Sentence, actions: Sequence[int])
         width=3,
         height=0.2 + len(rows) / 15,
     )
-
-
-def _shortened(text: str, room: int, keep_end: bool = False) -> str:
-    if len(text) <= room:
-        return text
-    return "…" + text[1 - room :] if keep_end else text[: room - 1] + "…"
 
 
 def _stack(state: np.void) -> list[int]:

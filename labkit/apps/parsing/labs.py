@@ -143,10 +143,7 @@ def global_lab(
     data = _data(model, treebank, batch_size, crossing)
     metrics = [lk.Term(alive_steps), lk.ModelMetric(decoded)]
     defaults = _defaults(model, parser_lr=5e-4)
-    defaults |= {
-        "loss": {"beam": lk.Term(beam_loss)},
-        "metrics": metrics,
-    }
+    defaults |= {"loss": {"beam": lk.Term(beam_loss)}, "metrics": metrics}
     return lk.Lab(objective, data, **(defaults | settings))
 
 

@@ -20,6 +20,7 @@ from labkit.apps.parsing.objectives import GlobalObjective
 from labkit.apps.parsing.parser import Parser, evaluating
 from labkit.charts import Chart, Line, Links, Points, Text
 from labkit.charts.marks import Mark
+from labkit.charts.recipes import shorten
 from labkit.data.conllu import Sentence
 
 if TYPE_CHECKING:
@@ -103,7 +104,7 @@ def _lattice_chart(beam: Beam, names: tuple[str, ...], text: str) -> Chart:
         flip_y=True,
         width=3,
         height=1.2,
-        note=f"Gold {verdict}: {text if len(text) <= 80 else text[:79] + '…'}",
+        note=f"Gold {verdict}: {shorten(text, 80)}",
     )
 
 

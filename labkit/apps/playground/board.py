@@ -20,7 +20,7 @@ from labkit.apps.playground.controls import (
 )
 from labkit.apps.playground.pictures import Piece
 from labkit.charts import Chart
-from labkit.engine.patterns import unknown
+from labkit.engine.patterns import as_list, unknown
 from labkit.ui.widgets.board import set_shown, styled
 from labkit.ui.widgets.canvas import Pointer
 from labkit.ui.widgets.settings import Settings
@@ -41,7 +41,7 @@ class PlaygroundBoard(ControlBoard):
     """The playground's widgets."""
 
     def __init__(self, playground: Playing, hide: str | Iterable[str] = ()) -> None:
-        hide = [hide] if isinstance(hide, str) else list(hide)
+        hide = as_list(hide)
         for name in hide:
             if name not in PARTS:
                 raise unknown("part", name, PARTS)

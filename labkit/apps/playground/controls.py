@@ -4,7 +4,6 @@ import html
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from importlib.resources import files
 from typing import Protocol
 from urllib.parse import quote
 
@@ -30,9 +29,11 @@ from labkit.charts import Chart
 from labkit.charts.colors import COLORS
 from labkit.lab import Lab
 from labkit.ui.widgets.board import Board, set_class, set_shown, styled
+from labkit.ui.widgets.canvas import static
 from labkit.ui.widgets.notebook import describe
 from labkit.ui.widgets.settings import Choice, Control, Option
 
+PACKAGE = "labkit.apps.playground"
 NOISES = [step / 20 for step in range(11)]
 SHARES = [step / 10 for step in range(1, 10)]
 DROPOUTS = (0, 0.05, 0.1, 0.2, 0.3, 0.5)
@@ -281,14 +282,10 @@ class Editor(ipywidgets.HBox):
             self.caption.value = f"<b>{kind}</b> of {html.escape(piece.name)}"
 
 
-def _static(name: str) -> str:
-    return (files("labkit.apps.playground") / "static" / name).read_text("utf-8")
-
-
 class Echo(anywidget.AnyWidget):
     """Counts frames out and back, which tells whether the browser keeps up."""
 
-    _esm = _static("echo.js")
+    _esm = static("echo.js", package=PACKAGE)
     sent = traitlets.Int().tag(sync=True)
     drawn = traitlets.Int().tag(sync=True)
 
@@ -312,8 +309,8 @@ def _shape_style(name: str) -> str:
 class CodeView(anywidget.AnyWidget):
     """The playground's code, which `button` opens. It brings the playground's style sheet."""
 
-    _esm = _static("code.js")
-    _css = "\n".join([_static("playground.css"), *map(_shape_style, SHAPES)])
+    _esm = static("code.js", package=PACKAGE)
+    _css = "\n".join([static("playground.css", package=PACKAGE), *map(_shape_style, SHAPES)])
     text = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, board: ControlBoard) -> None:

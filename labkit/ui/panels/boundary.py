@@ -76,10 +76,6 @@ def _dots(lab: Run, data: Data, which: str) -> tuple[Tensor, Verdict, Batch]:
     """Some rows as the data has them, their targets, and one batch as an example."""
     given: list[Batch] = []
 
-    def remember(batch: Batch) -> Batch:
-        given.append(batch._replace(x=map_tree(Tensor.clone, batch.x)))  # a stage may write to x
-        return batch
-
     def read(step: Step) -> Verdict:
         heads = judged_heads(lab, step)
         verdict = verdict_of(heads[0], step) if heads else None
@@ -89,7 +85,8 @@ def _dots(lab: Run, data: Data, which: str) -> tuple[Tensor, Verdict, Batch]:
 
     def enough() -> Iterator[Batch]:
         for batch in verdicts.batches_of(lab, data, MAX_DOTS):
-            yield remember(batch)
+            given.append(batch._replace(x=map_tree(Tensor.clone, batch.x)))  # a stage may edit x
+            yield batch
             if sum(len(one.x) for one in given) >= MAX_DOTS:
                 return
 

@@ -43,9 +43,8 @@ class Histogram(NamedTuple):
 
 def some_values(tensor: Tensor) -> np.ndarray:
     """All the values of a small tensor; of a large one, an evenly spaced sample."""
-    flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(
-        -1
-    )
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    flat = real.reshape(-1)
     stride = max(1, math.ceil(len(flat) / MAX_VALUES))
     while math.gcd(stride, len(flat)) > 1:  # or it would skip whole columns
         stride += 1

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from labkit.charts import Chart, Line, Rule, figure
 from labkit.charts.marks import Mark
 from labkit.engine.formula import spell
-from labkit.engine.patterns import unknown
+from labkit.engine.patterns import as_list, unknown
 from labkit.journal.view import Run
 from labkit.ui.panels import curves
 from labkit.ui.panels.names import brief
@@ -54,7 +54,7 @@ def overlay(
     if not labs or not all(isinstance(lab, Run) for lab in labs):
         came = ", ".join(type(lab).__name__ for lab in labs) or "nothing"
         raise TypeError(f"compare takes labs, as in lk.compare(lab, fork), but got {came}.")
-    labels = _describe(labs) if labels is None else _listed(labels)
+    labels = _describe(labs) if labels is None else list(map(str, as_list(labels)))
     if len(labels) != len(labs):
         raise ValueError(f"compare got {len(labs)} labs and {len(labels)} labels. Give one each.")
     # The legend has one entry for each text.
@@ -62,14 +62,11 @@ def overlay(
         f"{text} ({n})" if labels.count(text) > 1 else text for n, text in enumerate(labels, 1)
     ]
     known = list(dict.fromkeys(column for lab in labs for column in _columns(lab)))
-    for column in known if columns is None else _listed(columns):
+    columns = known if columns is None else list(map(str, as_list(columns)))
+    for column in columns:
         if column not in (*known, "lr"):
             raise unknown("column", column, [*known, "lr"])
-    return [_chart(labs, labels, name) for name in (known if columns is None else _listed(columns))]
-
-
-def _listed(given: Iterable[object]) -> list[str]:
-    return [given] if isinstance(given, str) else [str(item) for item in given]
+    return [_chart(labs, labels, name) for name in columns]
 
 
 def _columns(lab: Run) -> list[str]:

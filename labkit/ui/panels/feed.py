@@ -11,10 +11,11 @@ from torch import Tensor
 
 from labkit.charts import Bars, Chart, Image, Points, Text, histogram, image_grid
 from labkit.charts.marks import Mark
+from labkit.charts.recipes import shorten
 from labkit.engine.step import Step
 from labkit.journal.view import Run
 from labkit.ui.panels.by_layer import shrunk, some_values
-from labkit.ui.panels.names import feature_names, known_classes, plane_names, shorten, titled
+from labkit.ui.panels.names import feature_names, known_classes, plane_names, titled
 from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import step_at_hand, when
 from labkit.ui.panels.verdicts import is_plane

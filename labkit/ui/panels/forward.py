@@ -41,7 +41,8 @@ class Summary(NamedTuple):
 def activations(lab: Run) -> list[Chart]:
     """The standard deviation should stay level over layers, with few units dead or saturated."""
     step = step_at_hand(lab, "activations")
-    layers = seen_layers(step)
+    if not (layers := layers_of(step)):
+        raise NothingToShow(NO_LAYERS)
     names = [layer.label for layer in layers]
     means, stds = np.array([moments(layer.values) for layer in layers]).T
     log = needs_log(stds, ratio=50)
@@ -120,9 +121,8 @@ def activation_history(lab: Run) -> list[Chart]:
     if bounded:
         stuck = sampled.pick(lambda one: {name: one[name].stuck for name in bounded if name in one})
         options: dict[str, Any] = {"log": False, "y": "%", "y_range": (0, 100), "scale": "density"}
-        colors = [list(sampled.now).index(name) for name in bounded]
         if len(sampled.now) <= by_layer.MAX_LINES:  # a layer has one colour in all three charts
-            options["colors"] = colors
+            options["colors"] = [list(sampled.now).index(name) for name in bounded]
         charts.append(by_layer.over_time(lab, "Dead or saturated", stuck, **options))
     return charts
 
@@ -175,12 +175,6 @@ def _maps(title: str, maps: Tensor, note: str, scale: str) -> Chart:
     sheet = torch.cat([torch.cat(list(row), 1) for row in tiles.split(across)])[:-1, :-1]
 
     return Chart(title, Image(sheet, scale=scale), equal=True, axes=False, note=note)
-
-
-def seen_layers(step: Step) -> list[Layer]:
-    if layers := layers_of(step):
-        return layers
-    raise NothingToShow(NO_LAYERS)
 
 
 def moments(values: Tensor) -> tuple[float, float]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from labkit.charts import Bars, Chart, Image, Line, Points, image_grid
 from labkit.charts.marks import Mark
+from labkit.charts.recipes import shorten
 from labkit.engine.step import Step
 from labkit.engine.values import align
 from labkit.journal.view import Run
@@ -17,7 +18,7 @@ from labkit.runtime.objective import Head
 from labkit.ui.panels import verdicts
 from labkit.ui.panels.by_layer import per_layer, rows_for
 from labkit.ui.panels.feed import as_pictures
-from labkit.ui.panels.names import class_names, shorten, titled
+from labkit.ui.panels.names import class_names, titled
 from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import step_at_hand, when
 

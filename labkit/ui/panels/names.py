@@ -72,7 +72,3 @@ def ending(name: str, letters: int = 22) -> str:
     while len(parts) > 1 and len(".".join(parts)) > letters:
         del parts[0]
     return ".".join(parts)
-
-
-def shorten(text: str, letters: int) -> str:
-    return text if len(text) <= letters else text[: letters - 1] + "…"

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from labkit.charts import Chart, Line, Rule
 from labkit.charts.colors import Color
 from labkit.charts.marks import Mark
+from labkit.charts.recipes import shorten
 from labkit.journal.view import Run
-from labkit.ui.panels.names import shorten
 
 FADED = 0.3
 MAX_EDITS = 12

@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import Tensor
 
-from labkit.analysis.probes.layers import update_ratios
+from labkit.analysis.probes.layers import matrices, update_ratios
 from labkit.charts import Bars, Chart, Rule, Zone
 from labkit.engine.step import Step
 from labkit.journal.view import Run
@@ -140,7 +140,7 @@ def weights(lab: Run) -> list[Chart]:
 def _weights(step: Step, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The weights by layer, without the biases, unless the model has nothing else."""
     real = {name: one for name, one in parameters.items() if one.numel()}
-    return labelled(step, {name: one for name, one in real.items() if one.ndim > 1} or real)
+    return labelled(step, {name: real[name] for name in matrices(real)})
 
 
 def _weight_stds(step: Step) -> dict[str, float]:

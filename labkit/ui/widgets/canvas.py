@@ -13,9 +13,9 @@ from labkit.charts.colors import COLORS, SCALES, SERIES
 from labkit.ui.widgets.frames import encode
 
 
-def static(*names: str) -> str:
-    """The text of files in static/, joined."""
-    return "\n".join((files("labkit.ui.widgets") / "static" / n).read_text("utf-8") for n in names)
+def static(*names: str, package: str = "labkit.ui.widgets") -> str:
+    """The text of files in a package's static/, joined."""
+    return "\n".join((files(package) / "static" / n).read_text("utf-8") for n in names)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ SETTINGS = ("lr", "updater", "momentum", "batch_size", *REGULARIZERS, "clip", "l
 COEFFICIENTS = (0, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1)
 LIMITS = (0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100)
 LOSS_WEIGHTS = (0, 0.001, 0.01, 0.03, 0.1, 0.3, 0.5, 1, 2, 3, 10, 30, 100)
+SIZES = tuple(2**power for power in range(11))
 MOMENTA = (0, 0.5, 0.8, 0.9, 0.95, 0.99)
 SCHEDULED = "schedule"
 Option = str | float | None  # what a dropdown can show
@@ -147,7 +148,7 @@ class Settings(ipywidgets.HBox):
         if name == "momentum":
             return choice(name, MOMENTA, _momentum, _set_momentum, zero="0")
         if name == "batch_size":
-            return choice("batch size", [2**power for power in range(11)], _size, _set_size)
+            return choice("batch size", SIZES, _size, lambda lab, size: lab.set(batch_size=size))
         if name == "clip":
             return choice(name, LIMITS, _limit, _set_limit)
         label, kind = REGULARIZERS[name]
@@ -227,10 +228,6 @@ def _set_momentum(lab: Run, value: float) -> None:
 
 def _size(lab: Run) -> int | None:
     return None if lab.data is None or lab.data.x is None else lab.settings["batch_size"]
-
-
-def _set_size(lab: Run, size: int) -> None:
-    lab.set(batch_size=size)
 
 
 def _coefficient(kind: type[Regularizer], lab: Run) -> Option:

@@ -19,14 +19,9 @@ class PanelView(Canvas):
     """
 
     def __init__(
-        self,
-        board: Board,
-        panel: Draw | None,
-        *,
-        on_click: Callable[[Pointer], None] | None = None,
-        on_drag: Callable[[Pointer], None] | None = None,
+        self, board: Board, panel: Draw | None, *, on_click: Callable[[Pointer], None] | None = None
     ) -> None:
-        super().__init__(on_click=on_click or self._travel, on_drag=on_drag, on_visible=board.wake)
+        super().__init__(on_click=on_click or self._travel, on_visible=board.wake)
         self.board, self.panel = board, panel
         self.clicks = "all" if on_click else "timeline"
         self.job = board.keep_fresh(
