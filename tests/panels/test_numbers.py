@@ -111,7 +111,7 @@ def test_activation_history(run):
     for number, name in enumerate(LAYERS):
         outputs = [step["outputs"][number] for step in records]
         close(line(charts["Mean"], name), [h.mean() for h in outputs])
-        close(line(charts["Spread"], name), [h.std(correction=0) for h in outputs])
+        close(line(charts["Standard deviation"], name), [h.std(correction=0) for h in outputs])
     dead = [100 * (step["outputs"][1] == 0).all(0).float().mean() for step in records]
     close(line(charts["Dead or saturated"], "1 ReLU"), dead)
     [heat] = marks_of(charts["3 Tanh"], Image)
