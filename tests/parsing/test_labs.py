@@ -194,3 +194,22 @@ def test_bad_labs_are_refused(parser, treebank):
         local_lab(parser, treebank, crossing="drop")
     with pytest.raises(TypeError, match="local_lab"):
         trained(parser)
+
+
+@pytest.mark.parametrize(
+    "build, name, best",
+    [
+        (local_lab, "val_uas", max),
+        (local_lab, "val_las", max),
+        (local_lab, "val_sentence_loss", min),
+        (global_lab, "val_uas", max),
+        (global_lab, "val_alive_steps", max),
+    ],
+)
+def test_early_stopping_knows_the_direction_of_each_metric(parser, treebank, build, name, best):
+    lab = build(parser, treebank, batch_size=8, updater=lk.Adam(0.01), average=None)
+    lab.every(lk.EarlyStopping(name, patience=5), epochs=1)
+    lab.fit(epochs=3, progress=False)  # a guess from the name would warn, which fails the test
+    values = lab.history.epoch_values(name)
+    assert min(values) < max(values)
+    assert lab.evaluate()[name.removeprefix("val_")] == pytest.approx(best(values))

@@ -206,7 +206,10 @@ def decoded(objective: LocalObjective | GlobalObjective, data: lk.Data) -> dict[
     return objective.model.evaluate(data.sentences, width=objective.width)
 
 
+# The directions that `lk.EarlyStopping`, `lk.Checkpoint` and `lk.sweep` go by.
 vars(decoded)["higher_is_better"] = True  # uas, las and tag_accuracy
+vars(alive_steps)["higher_is_better"] = True
+vars(sentence_loss)["higher_is_better"] = False
 
 
 def _data(model: ActionModel, treebank: Treebank, batch_size: int, crossing: Crossing) -> lk.Data:
