@@ -306,7 +306,7 @@ class Lab:
         (12, 3)
         """
         session, size = self._session, whole_number(workers, "workers")
-        team = session.membership and session.membership.team
+        team = None if session.membership is None else session.membership.team
         if team and size not in (1, team.size):
             raise ValueError(f"torchrun started {team.size} workers. Leave out workers={size}.")
         for name, count in (("epochs", epochs), ("steps", steps)):
@@ -473,7 +473,9 @@ class Lab:
         0.01
         """
         run, label = self._run, "; ".join(f"{k}={spell(value)}" for k, value in changes.items())
-        budget = whole_number(changes.pop("snapshot_bytes", run.journal.budget), "snapshot_bytes", 0)
+        budget = whole_number(
+            changes.pop("snapshot_bytes", run.journal.budget), "snapshot_bytes", 0
+        )
         device = choose_device(changes.pop("device", None))
         if "stages" in changes:
             raise ValueError("Stages are changed through lab.stages.")

@@ -22,13 +22,14 @@ from labkit.journal.run import Run
 from labkit.journal.workers import Membership, pack, unpack
 from labkit.runtime.objects import TRACKED
 from labkit.runtime.state import TrainState
-from labkit.session import Session
 from labkit.runtime.team import Team, WorkerError
+from labkit.session import Session
 
 PATIENCE = datetime.timedelta(hours=24)  # a callback may take long; a death is noticed at once
 _START = (
     "import pickle, sys; sys.path[:] = pickle.load(open(sys.argv[1] + '/path', 'rb')); "
-    "from labkit.launch import serve; from labkit import Lab; serve(Lab.__new__(Lab), *sys.argv[1:])"
+    "from labkit.launch import serve; from labkit import Lab; "
+    "serve(Lab.__new__(Lab), *sys.argv[1:])"
 )
 
 
@@ -68,7 +69,7 @@ def local_team(lab: object, session: Session, size: int) -> Iterator[None]:
 
 
 def serve(lab: Any, folder: str, *numbers: str) -> None:
-    """The life of a worker: fill an empty lab as the leader's is, say so, and train until dismissed."""
+    """The life of a worker: become the leader's lab, say so, and train until dismissed."""
     rank, size, threads = map(int, numbers)
     torch.set_num_threads(threads)
     warnings.simplefilter("ignore")  # the leader gives the same ones

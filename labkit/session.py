@@ -75,6 +75,9 @@ class Session:
     def moved(self) -> None:
         self._due.clear()
 
+    def has_hooks(self) -> bool:
+        return bool(self.watchers or self.callbacks)
+
     # Training.
 
     def train(self, done: Done, until: Until = None, seconds: float = math.inf) -> None:
@@ -83,7 +86,9 @@ class Session:
         with run.executor.interrupts, self.state.objects.borrowed():
             while True:
                 with run.call():
-                    self._burst(done, until, min(end, self._next_frame) if self.subscribers else end)
+                    self._burst(
+                        done, until, min(end, self._next_frame) if self.subscribers else end
+                    )
                 self._call_back()
                 if time.perf_counter() >= self._next_frame:
                     self.notify()

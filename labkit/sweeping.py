@@ -10,7 +10,7 @@ from labkit.analysis.sweeps.result import Sweep
 from labkit.analysis.sweeps.search import Tell, build_all, check_arguments, train_all
 from labkit.analysis.sweeps.trial import as_trials
 from labkit.data.data import whole_number
-from labkit.journal.progress import in_notebook
+from labkit.ui.progress import in_notebook
 
 __all__ = ["sweep"]
 

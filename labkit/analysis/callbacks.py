@@ -11,8 +11,9 @@ from typing import Any
 
 from labkit.data.data import whole_number
 from labkit.engine.patterns import check_number, unknown
-from labkit.journal.journal import Edit
-from labkit.journal.view import Run
+from labkit.journal.events import Event
+from labkit.journal.view import RunControl
+from labkit.runtime.state import State
 
 # A name is the last resort, for a metric that declares no direction, and gets a warning.
 FALLING = r"loss|error|penalty|perplexity|entropy|huber|hinge|(^|_)(r?mse|mae|ce|nll|kl)(_|$)"
@@ -27,11 +28,12 @@ def sign_of(mode: str | None) -> int | None:
     return None if mode is None else 1 if mode == "min" else -1
 
 
-def directions(lab: Run, name: str) -> dict[str, bool | None]:
+def directions(lab: RunControl, name: str) -> dict[str, bool | None]:
     """Whether higher is better, by column. The lab is measured if `name` has not come up yet."""
 
     def known() -> dict[str, bool | None]:
-        rises = lab._engine.metrics.columns.rises | lab._engine.metrics.model_columns
+        metrics = lab._run.state.parts.metrics
+        rises = metrics.columns.rises | metrics.model_columns
         return rises | {f"val_{column}": value for column, value in rises.items()}
 
     if name in known():
@@ -71,19 +73,19 @@ class _Monitor:
         self.name, self.sign, self.margin = name, sign_of(mode), margin
         self._between: dict[int, float] = {}  # measured in the middle of an epoch
 
-    def read(self, lab: Run) -> tuple[int | None, list[int]]:
+    def read(self, lab: RunControl) -> tuple[int | None, list[int]]:
         """Measure now if the history has no value, and return `best`."""
         history, now = lab.history, lab.iteration
         self._between = {at: value for at, value in self._between.items() if at < now}
         if history.epoch_values("iteration")[-1:].tolist() != [now]:
             self._between[now] = self._measure(lab)
         elif self.name not in history.epoch_names:
-            raise unknown("figure", self.name, [n for n in history.epoch_names if n != "iteration"])
+            raise unknown("metric", self.name, [n for n in history.epoch_names if n != "iteration"])
         if self.sign is None:
             self.sign = sign_for(self.name, directions(lab, self.name).get(self.name))
         return self.best(lab)
 
-    def best(self, lab: Run) -> tuple[int | None, list[int]]:
+    def best(self, lab: RunControl) -> tuple[int | None, list[int]]:
         """The step at which the metric was best, and all at which it was measured."""
         history = lab.history
         values = {at: value for at, value in self._between.items() if at <= lab.iteration}
@@ -96,17 +98,17 @@ class _Monitor:
                 best, lowest = at, self.sign * value
         return best, sorted(values)
 
-    def _measure(self, lab: Run) -> float:
+    def _measure(self, lab: RunControl) -> float:
         if not self.name.startswith("val_"):
             return float(lab.history.values(self.name)[-1])
-        figures = {f"val_{name}": value for name, value in lab.evaluate().items()}
-        if self.name not in figures:
-            raise unknown("figure", self.name, figures)
-        return figures[self.name]
+        values = {f"val_{name}": value for name, value in lab.evaluate().items()}
+        if self.name not in values:
+            raise unknown("metric", self.name, values)
+        return values[self.name]
 
 
 class EarlyStopping:
-    """Pause when a figure has not improved for `patience` checks, and restore the best weights.
+    """Pause when a metric has not improved for `patience` checks, and restore the best weights.
 
     The history stays whole, and the restoring is an edit in it. `mode` is "min" or "max", for
     a metric that declares no direction. An improvement counts if it is larger than `min_delta`.
@@ -134,16 +136,16 @@ class EarlyStopping:
         self._monitor = _Monitor(monitor, mode, min_delta)
         self._patience, self._restores = whole_number(patience, "patience", 0), restore_best
         self._purpose = monitor
-        self._best: tuple[Any, dict[str, Any]] | None = None
+        self._best: tuple[Any, State] | None = None
         self._stopped_at = 0
-        self._latest: tuple[Edit, dict[str, Any]] | None = None  # and the edit that replaced them
+        self._latest: tuple[Event, State] | None = None  # and the edit that replaced them
 
-    def __call__(self, lab: Run) -> None:
+    def __call__(self, lab: RunControl) -> None:
         best, measured = self._monitor.read(lab)
         if self._stopped_at >= lab.iteration:  # it was rewound
             self._stopped_at = 0
         if best == lab.iteration:
-            self._best = (self._key(lab, best), lab._weights()) if self._restores else None
+            self._best = (self._key(lab, best), _weights(lab)) if self._restores else None
         elif sum(at > max(best or 0, self._stopped_at) for at in measured) >= self._patience:
             self._stopped_at = lab.iteration
             lab.pause()
@@ -153,53 +155,66 @@ class EarlyStopping:
     def __repr__(self) -> str:
         return f"EarlyStopping({self._monitor.name!r}, patience={self._patience})"
 
-    def _after_fit(self, lab: Run) -> None:
+    def _after_fit(self, lab: RunControl) -> None:
         best = self._monitor.best(lab)[0] if self._restores else None
         if best is not None and best != lab.iteration and _restored_at_end(lab) is None:
-            latest = lab._weights()
+            latest = _weights(lab)
             self._restore(lab, best, RESTORED_AT_END)
-            self._latest = lab.history.edits[-1], latest
+            self._latest = lab._run.journal.events[-1], latest
 
-    def _before_training(self, lab: Run) -> None:
+    def _before_training(self, lab: RunControl) -> None:
         if _restored_at_end(lab) is None:
             return
-        with lab._changing():  # which notices weights that were changed by hand: those stay
+        with lab._run.call():  # which notices weights that were changed by hand: those stay
             edit = _restored_at_end(lab)
         latest, self._latest = self._latest, None
         # Joined labels do not repeat, so a last edit by hand may show only as a new entry.
         by_hand = edit is not None and "by hand" in edit.label and latest and latest[0] is not edit
         if edit is not None and not by_hand:
             try:
-                weights = latest[1] if latest and latest[0] is edit else lab._weights(lab.iteration)
+                weights = (
+                    latest[1] if latest and latest[0] is edit else _weights(lab, lab.iteration)
+                )
             except (ValueError, RuntimeError) as error:  # replay cannot reach them
                 warnings.warn(f"Training goes on from the best weights. {error}", stacklevel=2)
                 return
-            lab._put_weights(weights, "latest weights put back, to train on")
+            _put_weights(lab, weights, "latest weights put back, to train on")
 
-    def _restore(self, lab: Run, best: int, label: str) -> None:
+    def _restore(self, lab: RunControl, best: int, label: str) -> None:
         held = self._best is not None and self._best[0] == self._key(lab, best)
-        weights = self._best[1] if held and self._best else lab._weights(best)
-        lab._put_weights(weights, f"{label}, from step {best}")
+        weights = self._best[1] if held and self._best else _weights(lab, best)
+        _put_weights(lab, weights, f"{label}, from step {best}")
 
-    def _key(self, lab: Run, iteration: int) -> tuple[Any, ...]:
+    def _key(self, lab: RunControl, iteration: int) -> tuple[Any, ...]:
         """It tells this step from the one of the same number in an abandoned future."""
         return iteration, lab.history.values("loss")[:iteration].tobytes()[-64:]
 
 
-def _restored_at_end(lab: Run) -> Edit | None:
+def _weights(lab: RunControl, iteration: int | None = None) -> State:
+    with lab._run.call():
+        return lab._run.weights(iteration)
+
+
+def _put_weights(lab: RunControl, weights: State, label: str) -> None:
+    with lab._run.call():
+        lab._run.state.restore(weights)
+        lab._run.record(label, "model")
+
+
+def _restored_at_end(lab: RunControl) -> Event | None:
     """The edit with which a fit ended, if the lab stands there and still has those weights."""
-    timeline = lab._runner.timeline
-    if timeline.applied == timeline.total:
-        for edit in reversed(timeline.edits):
+    journal = lab._run.journal
+    if journal.applied == journal.total:
+        for edit in reversed(journal.events):
             if edit.iteration != lab.iteration:
                 break
-            if edit._kind == "model":  # such edits in a row are one, with their labels joined
+            if edit.kind == "model":  # such edits in a row are one, with their labels joined
                 return edit if edit.label.split("; ")[-1].startswith(RESTORED_AT_END) else None
     return None
 
 
 class Checkpoint:
-    """Save the lab to `path`: each time, or only when the figure `best` is at its best so far.
+    """Save the lab to `path`: each time, or only when the metric `best` is at its best so far.
 
     >>> _ = lab.every(lk.Checkpoint("best.safetensors", best="val_loss"), epochs=1)
     >>> lab.fit(epochs=2, progress=False)
@@ -212,7 +227,7 @@ class Checkpoint:
         self._path = self._purpose = Path(path).expanduser().absolute()
         self._monitor = None if best is None else _Monitor(best, mode)
 
-    def __call__(self, lab: Run) -> None:
+    def __call__(self, lab: RunControl) -> None:
         if self._monitor is None or self._monitor.read(lab)[0] == lab.iteration:
             lab.save(self._path)
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tensorboard.compat.proto.event_pb2 import Event
 
-    from labkit.journal.view import Run
+    from labkit.journal.view import RunView
 
 
 class TensorBoard:
@@ -46,7 +46,7 @@ class TensorBoard:
     def __repr__(self) -> str:
         return f"TensorBoard({str(self._folder)!r})"
 
-    def __call__(self, lab: Run) -> None:
+    def __call__(self, lab: RunView) -> None:
         files = _FILES.setdefault(lab, {})
         old = files.get(self._absolute)
         if old is not None and old.continues_in(lab):
@@ -71,11 +71,11 @@ class _EventFile:
     steps: int = 0
     epochs: int = 0
 
-    def continues_in(self, lab: Run) -> bool:
+    def continues_in(self, lab: RunView) -> bool:
         same_past = lab.history.revision == self.revision and lab.iteration >= self.steps
         return same_past and self.path.exists()
 
-    def append(self, lab: Run) -> None:
+    def append(self, lab: RunView) -> None:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,7 +87,7 @@ class _EventFile:
                 writer.write(event.SerializeToString())
         self.steps, self.epochs = lab.iteration, lab.epoch
 
-    def _events(self, lab: Run, new_file: bool) -> Iterator[Event]:
+    def _events(self, lab: RunView, new_file: bool) -> Iterator[Event]:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
         if new_file:
@@ -109,4 +109,4 @@ class _EventFile:
 
 
 # By lab and folder, so that the callback of a cell that is run again goes on with the same file.
-_FILES: weakref.WeakKeyDictionary[Run, dict[Path, _EventFile]] = weakref.WeakKeyDictionary()
+_FILES: weakref.WeakKeyDictionary[RunView, dict[Path, _EventFile]] = weakref.WeakKeyDictionary()

@@ -20,10 +20,11 @@ from matplotlib.transforms import ScaledTranslation
 from labkit.charts.artists import PLAIN, Painter, number
 from labkit.charts.chart import Chart, arrange, prepare
 from labkit.charts.marks import Image
+from labkit.charts.recipes import shorten
 
 ROW_INCHES = 2.6
 SHARPNESS = 1.5  # picture pixels to a page pixel
-MOST_LEGEND_ENTRIES = 12
+MAX_LEGEND_ENTRIES = 12
 
 
 class Picture(Figure):
@@ -76,7 +77,7 @@ def _inches(chart: Chart, width: float) -> float:
     letters = max((len(_shorten(label)) for label in (chart.x_ticks or {}).values()), default=0)
     slanted = letters > 3 and letters * len(chart.x_ticks or ()) * 0.07 > width - 1
     labels = {mark.label for mark in chart.marks if chart.legend and not isinstance(mark, Image)}
-    legend = min(len(labels - {""}), MOST_LEGEND_ENTRIES) * max(map(len, labels), default=0)
+    legend = min(len(labels - {""}), MAX_LEGEND_ENTRIES) * max(map(len, labels), default=0)
     lines = math.ceil(len(chart.note) / (width * 14)) + math.ceil(legend / (width * 9))
     return ROW_INCHES * chart.height + 0.042 * letters * slanted + 0.16 * min(lines, 8)
 
@@ -96,11 +97,11 @@ def _draw_chart(axes: Axes, chart: Chart, painter: Painter, inches: tuple[float,
     )
     annotate = partial(axes.annotate, xycoords="axes fraction", size=8, color=muted, **PLAIN)
     if not chart.marks:
-        annotate(note or "Nothing to show yet.", (0.5, 0.5), ha="center", va="center")
+        annotate(text=note or "Nothing to show yet.", xy=(0.5, 0.5), ha="center", va="center")
         axes.set_axis_off()
         return
     if note:
-        annotate(note, (0, 1), (0, 4), textcoords="offset points", va="bottom")
+        annotate(text=note, xy=(0, 1), xytext=(0, 4), textcoords="offset points", va="bottom")
     entries = painter.paint(axes, chart, inches)
     _scale_axes(axes, chart)
     if chart.axes:
@@ -176,14 +177,14 @@ def _tick_label(digits: int, value: float, position: int) -> str:
 
 def _shorten(label: str) -> str:
     """The end of a long name, which is what tells layers apart."""
-    return label if len(label) <= 22 else "…" + label[-21:]
+    return shorten(label, 22, keep_end=True)
 
 
 def _add_legend(
     axes: Axes, chart: Chart, entries: dict[str, Artist], painter: Painter, inches: float
 ) -> None:
     labels = list(entries)
-    if len(labels) > MOST_LEGEND_ENTRIES:
+    if len(labels) > MAX_LEGEND_ENTRIES:
         labels = [labels[i] for i in np.linspace(0, len(labels) - 1, 6).astype(int)]
     widest = max(len(_shorten(label)) for label in labels) * 0.062 + 0.42
     # Under the chart, where it can hide no data.
@@ -195,7 +196,7 @@ def _add_legend(
         [" "] * len(labels),
         loc="upper left",
         bbox_to_anchor=(0, 0),
-        bbox_transform=axes.transAxes + _down(axes, below),
+        bbox_transform=axes.transAxes + ScaledTranslation(0, -below, axes.figure.dpi_scale_trans),
         ncols=max(1, int((inches - 0.6) / widest)),
         frameon=False,
         fontsize=8,
@@ -210,7 +211,3 @@ def _add_legend(
     # Set afterwards, because matplotlib treats a label that starts with "_" as hidden.
     for text, label in zip(legend.get_texts(), labels):
         text.set(text=_shorten(label), **PLAIN)
-
-
-def _down(axes: Axes, inches: float) -> ScaledTranslation:
-    return ScaledTranslation(0, -inches, axes.figure.dpi_scale_trans)

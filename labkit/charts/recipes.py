@@ -19,6 +19,13 @@ def spans_decades(*curves: ArrayLike) -> bool:
     return bool(values.size and values.min() > 0 and values.max() / 30 > values.min())
 
 
+def shorten(text: str, letters: int, keep_end: bool = False) -> str:
+    """Cut a text to so many letters, with an ellipsis for what is left out."""
+    if len(text) <= letters:
+        return text
+    return "…" + text[1 - letters :] if keep_end else text[: letters - 1] + "…"
+
+
 def histogram(values: Values, *, bins: int = 40, **style: Any) -> Bars:
     """Bars that count the finite values of a tensor of any shape. `style` goes to `Bars`.
 
@@ -51,10 +58,10 @@ def contours(image: Image, *, levels: int | Sequence[float] = 12, **style: Any) 
     low, high = image.limits or (0, 1)
     heights = np.linspace(low, high, levels + 2)[1:-1] if isinstance(levels, int) else levels
     generator = contour_generator(x, y, np.ma.masked_invalid(image.values))
-    pieces: list[ArrayLike] = [np.empty((0, 2))]
+    pieces = [np.empty((0, 2))]
     for height in heights:
         for piece in generator.lines(height):
-            pieces += [piece, np.full((1, 2), np.nan)]
+            pieces += [np.asarray(piece), np.full((1, 2), np.nan)]
     points = np.concatenate(pieces)
     style = {"color": "ink", "opacity": 0.25, "width": 0.8, **style}
     return Line(points[:, 0], points[:, 1], gaps=True, **style)

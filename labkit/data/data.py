@@ -156,9 +156,10 @@ class Data:
 
         Numbers stay numbers unless listed in `categorical`, also in the target. Several numeric
         targets form one [rows, targets] array; with a label among them the model must return a
-        dict by target name. Rows with no target are dropped, with a warning; so are constant columns, and text
-        that hardly repeats. `features` and `classes` size a model, and `table` has the rows as
-        read. The limits are `lk.read_table`'s, 1,000 categories a column, and 10^9 encoded values.
+        dict by target name. Rows with no target are dropped with a warning. Constant columns, and
+        text that hardly repeats, are left out. `features` and `classes` size a model, and `table`
+        has the rows as read. The limits are `lk.read_table`'s, 1,000 categories a column, and 10^9
+        encoded values.
 
         >>> import pandas as pd
         >>> table = pd.DataFrame({"mass": [1.0, 2.5, 4.0, 6.5] * 5, "kind": list("aabb") * 5})

@@ -222,10 +222,8 @@ def sheet_rows(content: bytes, sheet: str | None) -> tuple[list[Row], str]:
         ) from error
     width = max((len(cells) for _, cells in rows), default=0)
     check_size(len(rows), width)
-    padded, empty = (
-        {line: cells + [""] * (width - len(cells)) for line, cells in rows},
-        [""] * width,
-    )
+    padded = {line: cells + [""] * (width - len(cells)) for line, cells in rows}
+    empty = [""] * width
     lines = range(1, max(padded, default=0) + 1)
     return [(line, padded.get(line, empty)) for line in lines], chosen.title
 
@@ -268,7 +266,7 @@ def _has_gaps(rows: list[Row]) -> bool:
 
 
 def _check_formulas(formulas: Sheet, results: Sheet) -> None:
-    """A workbook written by a program may hold formulas that nothing has yet worked out."""
+    """Refuse formulas with no stored result, as a workbook written by a program may hold."""
     formulas.reset_dimensions()
     for formula_row, result_row in zip(formulas.iter_rows(), results.iter_rows()):
         for formula, result in zip(formula_row, result_row):

@@ -47,7 +47,8 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
         # A checksum stays where it stands for the present value, or for one that is lost.
         parameters = {
             name: first
-            if isinstance(value, int) and frozen.get(name) != value
+            if isinstance(value, int)
+            and frozen.get(name) != value
             and (first := state.frozen.value(name, value)) is not None
             else value
             for name, value in copy["parameters"].items()
@@ -57,7 +58,8 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
             "settings": settings.setdefault(copy["settings"], len(settings)),
             "parameters": parameters,
             "objects": storable(copy["objects"]),
-            "cursor": cursor | ({"source": storable(cursor["source"])} if "source" in cursor else {}),
+            "cursor": cursor
+            | ({"source": storable(cursor["source"])} if "source" in cursor else {}),
             "tally": tally | {"objects": {n: storable(v) for n, v in tally["objects"].items()}},
         }
         return encoder.encode(copy | own, place)
@@ -65,10 +67,15 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
     def event_of(event: Event) -> list[Any]:
         payload: Any = event.payload
         if isinstance(payload, Configured):
-            payload = settings.setdefault(payload.settings, len(settings)), storable(payload.objects)
+            payload = (
+                settings.setdefault(payload.settings, len(settings)),
+                storable(payload.objects),
+            )
         return [event.iteration, event.label, event.kind, encoder.encode(payload, "edits")]
 
-    present["parameters"] |= {name: state.tensors.parameters[name].detach().clone() for name in frozen}
+    present["parameters"] |= {
+        name: state.tensors.parameters[name].detach().clone() for name in frozen
+    }
     document = {
         "present": state_of(present, "present"),
         "history": encoder.encode(journal.metrics(), "history"),
@@ -133,12 +140,16 @@ def load(run: Run, path: str | os.PathLike[str]) -> None:
     for applied, encoded, needed in document["snapshots"]:
         copy = decoder.decode(encoded)
         if (found := settings[copy["settings"]]) is not None:
-            snapshots.append(Snapshot(copy["iteration"], applied, copy | {"settings": found}, needed))
+            snapshots.append(
+                Snapshot(copy["iteration"], applied, copy | {"settings": found}, needed)
+            )
     events = [
         Event(iteration, label, kind, _payload(kind, decoder.decode(encoded), settings))
         for iteration, label, kind, encoded in document["edits"]
     ]
-    metrics, initial, stored = map(decoder.decode, map(document.get, ("history", "initial", "data_state")))
+    metrics, initial, stored = map(
+        decoder.decode, map(document.get, ("history", "initial", "data_state"))
+    )
 
     data = state.data._load_state(stored) if state.data is not None else None
     differences = []

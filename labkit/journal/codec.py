@@ -8,8 +8,8 @@ import hashlib
 import math
 import sys
 from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
-from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -284,8 +284,9 @@ def _find_class(name: str) -> Any:
     if not isinstance(found, type) and module in sys.modules:  # made in a function, or renamed
         classes: dict[int, type] = {}
         waiting: list[type] = [object]
+        subclasses: Callable[[type], list[type]] = type.__subclasses__
         while waiting:
-            new = {id(kind): kind for kind in type.__subclasses__(waiting.pop())}
+            new: dict[int, type] = {id(kind): kind for kind in subclasses(waiting.pop())}
             waiting += [kind for key, kind in new.items() if key not in classes]
             classes |= new
         named = (kind for kind in reversed(classes.values()) if kind.__qualname__ == path)

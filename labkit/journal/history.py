@@ -65,7 +65,11 @@ class History:
     @property
     def names(self) -> list[str]:
         self._flush()
-        return ["loss", *(name for name in self._journal.steps.arrays if name not in ("loss", "lr")), "lr"]
+        return [
+            "loss",
+            *(name for name in self._journal.steps.arrays if name not in ("loss", "lr")),
+            "lr",
+        ]
 
     @property
     def epoch_names(self) -> list[str]:
@@ -77,7 +81,9 @@ class History:
         return self._journal.steps.view(name, length if future else self._state.iteration)
 
     def epoch_values(self, name: str, future: bool = False) -> np.ndarray:
-        return self._journal.epochs.view(name, self._journal.epochs.length if future else self._state.epoch)
+        return self._journal.epochs.view(
+            name, self._journal.epochs.length if future else self._state.epoch
+        )
 
     @property
     def length(self) -> int:

@@ -114,7 +114,9 @@ class Journal:
         self.last_size = self.bytes - before
         self.trim()
 
-    def replace(self, snapshots: list[Snapshot], events: list[Event], first: int, applied: int) -> None:
+    def replace(
+        self, snapshots: list[Snapshot], events: list[Event], first: int, applied: int
+    ) -> None:
         self.snapshots, self.events, self.first, self.applied = snapshots, events, first, applied
         self._users, self.bytes, self.last_size = Counter(), 0, 0
         items: list[Snapshot | Event] = [*snapshots, *events]
@@ -127,7 +129,9 @@ class Journal:
         """Drop what lies ahead. A thinned copy of its metrics may stay."""
         if iteration < self.steps.length:
             if keep_future:
-                self.abandoned = [*self.abandoned, Future.of(self.steps, iteration)][-MAX_ABANDONED:]
+                self.abandoned = [*self.abandoned, Future.of(self.steps, iteration)][
+                    -MAX_ABANDONED:
+                ]
             self.steps = Columns(self.steps.upto(iteration))
             self.epochs = Columns(self.epochs.upto(epoch))
             self.revision += 1

@@ -195,7 +195,7 @@ class Replay:
             FORWARD if checked else (),
             inspected=inspected,
             checked=checked,
-            changes=payload if type(payload) is tuple else (),
+            changes=() if isinstance(payload, (Configured, Given)) else payload or (),
         )
         with self._failing_at(iteration):
             try:
@@ -252,7 +252,10 @@ class Replay:
 
     def _compare(self, iteration: int, loss: float) -> None:
         journal = self.journal
-        recorded, self._compared = float(journal.steps.arrays["loss"][iteration]), self._compared + 1
+        recorded, self._compared = (
+            float(journal.steps.arrays["loss"][iteration]),
+            self._compared + 1,
+        )
         if loss == recorded or not (math.isfinite(loss) or math.isfinite(recorded)):
             journal.mismatch_at = None if journal.mismatch_at == iteration else journal.mismatch_at
             return

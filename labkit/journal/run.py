@@ -37,12 +37,15 @@ MIN_FROZEN_BYTES = 2**16
 class Listener(Protocol):
     """Told of each step that becomes part of the run, and of no peek or replay."""
 
+    stopping: bool
+
     def before_step(self, inspected: bool) -> bool:
         """Whether the step has to be inspected."""
 
     def after_stage(self, name: str, inspection: Inspection) -> None: ...
     def after_step(self, ended_epoch: bool) -> None: ...
     def moved(self) -> None: ...
+    def has_hooks(self) -> bool: ...
 
 
 class Mark(NamedTuple):
@@ -159,7 +162,9 @@ class Run:
             journal.cut(state.iteration, state.epoch)
         if by_hand := self._by_hand:
             self._by_hand, self.replay.on_record = {}, True
-            journal.record(Event(state.iteration, "", "settings", Configured(state.settings, by_hand)))
+            journal.record(
+                Event(state.iteration, "", "settings", Configured(state.settings, by_hand))
+            )
 
     def resize(self, budget: int) -> None:
         self.journal.budget, self.journal.last_size = budget, 0
@@ -193,10 +198,12 @@ class Run:
     def mark(self) -> Mark:
         """Before a callback, note what `go_back_to` needs. Large weights are not copied."""
         state, journal = self.state, self.journal
-        names = ("settings", "frozen", "evaluating", "buffers")
+        names = ["settings", "frozen", "evaluating", "buffers"]
         names += ("parameters", "updater", "averages") if state.is_small else ()
         copy = state.copy(names, quick=True) | {"objects": state.objects.state()}
-        return Mark(copy, state.iteration, journal.applied, journal.behind[-1:], [*journal.snapshots])
+        return Mark(
+            copy, state.iteration, journal.applied, journal.behind[-1:], [*journal.snapshots]
+        )
 
     def go_back_to(self, mark: Mark) -> bool:
         """Undo a callback and its edits, unless it has rewound or loaded."""
@@ -207,7 +214,9 @@ class Run:
             state.restore(mark.copy)
             journal.events = journal.events[: max(0, mark.applied - journal.first)]
             if mark.last and mark.last[0].iteration == mark.iteration and journal.events:
-                journal.events[-1:] = mark.last  # it may have been joined with one of the callback's
+                journal.events[-1:] = (
+                    mark.last
+                )  # it may have been joined with one of the callback's
             journal.snapshots, journal.applied = mark.snapshots, mark.applied
             journal.cut(state.iteration, state.epoch)
             self._by_hand, self.replay.on_record = {}, True
@@ -475,7 +484,9 @@ class Run:
                     state.parts.averages.start()
                 state.parameters_are_finite = False
                 names = ", ".join(changed[:3]) + ", ..." * (len(changed) > 3)
-                self.record("model changed" if restructured else f"{names} changed by hand", "model")
+                self.record(
+                    "model changed" if restructured else f"{names} changed by hand", "model"
+                )
                 return
             self._note_by_hand(entries)
             if len(entries) < len(found) and not self.journal.has_future(state.iteration):

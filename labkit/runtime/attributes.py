@@ -112,5 +112,7 @@ def generator_state(value: object) -> Access | None:
 
 @functools.lru_cache(maxsize=1024)
 def _slots(kind: type) -> tuple[str, ...]:
-    members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    members = (
+        item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
+    )
     return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from labkit.engine.losses import Loss, is_binary
-from labkit.engine.step import Pair
 from labkit.engine.patterns import check_number
+from labkit.engine.step import Pair
 from labkit.engine.weighting import class_weights_of
 from labkit.runtime.pairs import mismatch, require
 

@@ -226,7 +226,9 @@ class Builder:
                 dtype = np.lib.format.descr_to_dtype(form[0])
                 return _into(home, content.numpy().view(dtype).reshape(form[1]).copy(), kind)
             case "objects":
-                return _into(home, np.fromiter(map(self.build, content), object).reshape(form), kind)
+                return _into(
+                    home, np.fromiter(map(self.build, content), object).reshape(form), kind
+                )
             case "container":
                 return _fill(home, [self.build(item) for item in content], *form)
             case "generator":
@@ -310,7 +312,9 @@ def _into(home: object, array: np.ndarray, kind: str) -> Any:
 
 def _fill(home: Any, items: list[Any], kind: Any, option: Any) -> Any:
     """The container at home or a new one, with these items. No code of a subclass runs."""
-    base: Any = next(c for c in (OrderedDict, defaultdict, torch.Size, *CONTAINERS) if issubclass(kind, c))
+    base: Any = next(
+        c for c in (OrderedDict, defaultdict, torch.Size, *CONTAINERS) if issubclass(kind, c)
+    )
     if issubclass(base, (tuple, frozenset)):
         return base.__new__(kind, items)
     if type(home) is not kind:

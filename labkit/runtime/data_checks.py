@@ -35,5 +35,3 @@ def with_class_numbers(class_weight: Any, data: Data | None) -> Any:
         return class_weight
     numbers = {c: i for i, c in enumerate(classes) if isinstance(c, str) and not c.isdigit()}
     return {numbers.get(key, key): weight for key, weight in class_weight.items()}
-
-

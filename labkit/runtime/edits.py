@@ -81,7 +81,9 @@ def find_change(step: Step, parts: Parts, field: str, before: Any, after: Any) -
     return Change(str(step.stage), field, list(after), values, edited)
 
 
-def _by_name(step: Step, parts: Parts, field: str, before: Mapping[str, Any], value: Any) -> Mapping[str, Any]:
+def _by_name(
+    step: Step, parts: Parts, field: str, before: Mapping[str, Any], value: Any
+) -> Mapping[str, Any]:
     if field in ("targets", "sample_weights", "masks"):
         like = None if field == "targets" else step.targets
         return dict(parts.by_output(value, like=like))

@@ -11,18 +11,16 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from labkit.data.batches import Batch, as_tensors, count_rows, take_rows
-from labkit.data.cursors import Cursor, open_cursor
 from labkit.data.data import Data, as_data
-from labkit.data.streams import Streams, derive_seed
 from labkit.data.trees import copy_tree, join_trees, leaves, map_tree
 from labkit.engine.model import call_model
 from labkit.engine.values import careful
 from labkit.runtime.executor import Executor
 from labkit.runtime.interrupts import AT_ONCE
-from labkit.runtime.plan import Plan, run_stages
-from labkit.runtime.state import FORWARD, TrainState
 from labkit.runtime.metric_objects import higher_is_better
 from labkit.runtime.metrics import numbers_in
+from labkit.runtime.plan import Plan, run_stages
+from labkit.runtime.state import FORWARD, TrainState
 from labkit.runtime.tally import Row, Tally, report_of
 
 PREDICTED_AT_ONCE = 256
@@ -44,8 +42,8 @@ def evaluate(executor: Executor, plan: Plan, data: Data | None, averaged: bool) 
     with looking(executor, averaged):
         row = _differentiating_if_needed(lambda: _tally(state, plan, data)).result()
         for metric in metrics.of_model:
-            for key, value in numbers_in(metric.fn(state.model, data), metric.name).items():
-                name = stem = metric.name if key is None else key
+            for key, value in numbers_in(metric.fn(state.model, data), str(metric.name)).items():
+                name = stem = str(metric.name) if key is None else key
                 for number in range(1, len(row) + 1):
                     name = f"{stem}_{number}" if name in row else name
                 row[name] = value

@@ -107,7 +107,9 @@ class Executor:
         inspection = Inspection(step, plan.parts) if inspected else None
         return OpenStep(step, plan, copy, checked, inspection)
 
-    def run(self, open: OpenStep, stop: int | None = None, listener: Listener | None = None) -> None:
+    def run(
+        self, open: OpenStep, stop: int | None = None, listener: Listener | None = None
+    ) -> None:
         """Run the stages up to, and not including, the position `stop`."""
         state, step, stages, parts = self.state, open.step, open.plan.stages, open.plan.parts
         start, stop = open.position, len(stages) if stop is None else stop

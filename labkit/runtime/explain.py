@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.data.display import Table, text
+from labkit.engine.formula import Part
 from labkit.engine.patterns import unknown
 from labkit.engine.regularizers import WeightDecay
 from labkit.engine.stages import STAGES
 from labkit.engine.step import FILLED_BY, Step
 from labkit.engine.updater import Updater
 from labkit.runtime.blocks import Block
-from labkit.engine.formula import Part
 from labkit.runtime.settings import Settings
-from labkit.data.display import Table, text
 
 
 class Explainer:

@@ -29,7 +29,7 @@ class NonFiniteError(FloatingPointError, RuntimeError):
     0 feed targets['output']
     """
 
-    step: Step | None = None
+    step: Any = None  # a Step, unless no step could be found
     iteration: int = 0
     stage: str = ""
     name: str = ""

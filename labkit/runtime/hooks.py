@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from labkit.engine.patterns import name_of
-from labkit.runtime.inspection import Inspection
 from labkit.engine.step import Step
 from labkit.runtime.executor import Executor
+from labkit.runtime.inspection import Inspection
 from labkit.runtime.interrupts import INSISTENT
 
 T = TypeVar("T")

@@ -77,7 +77,9 @@ class Inspection:
                 f"read only {', '.join(pristine)}. To change a weight, edit lab.model.",
                 stacklevel=2,
             )
-        found = [find_change(step, parts, f, v, getattr(self.shown, f)) for f, v in pristine.items()]
+        found = [
+            find_change(step, parts, f, v, getattr(self.shown, f)) for f, v in pristine.items()
+        ]
         in_pieces = step.details.merged is not None and not has(step, "gradients")
         for change in filter(None, found):
             if in_pieces and change.field in ("weights", "output_losses", "loss"):
@@ -105,7 +107,9 @@ class Inspection:
         for field in fields:
             value = self._read(field)
             # What has not changed stays the very object that the user may be holding.
-            if value is not _ABSENT and not (has(shown, field) and same(getattr(shown, field), value)):
+            if value is not _ABSENT and not (
+                has(shown, field) and same(getattr(shown, field), value)
+            ):
                 setattr(shown, field, copy_tree(value))
                 shown.details.filled_by[field] = stage
         if "loss" in fields:
@@ -120,7 +124,9 @@ class Inspection:
         if field == "activations" and step.details.merged is None and layers.copies:
             return layers.copies
         if field == "activation_gradients" and not has(step, field):
-            return {name: layers.gradients[name] for name in layers.copies if name in layers.gradients}
+            return {
+                name: layers.gradients[name] for name in layers.copies if name in layers.gradients
+            }
         if field == "updater_state":
             return self.parts.layout.states()
         if field == "changes":

@@ -129,7 +129,8 @@ class Layout:
         """State follows a parameter's name, as long as its rule and its shape are the same."""
         self._frozen = {name: saved for name, saved in states.items() if name not in self.members}
         for block in self.blocks:
-            rule, shared = rule_of(block.updater), {}
+            rule = rule_of(block.updater)
+            shared: dict[str, Any] = {}
             for member in block.members:
                 saved, shape = states.get(member.name), tuple(member.parameter.shape)
                 if saved and (saved["rule"], saved["shape"]) == (rule, shape):

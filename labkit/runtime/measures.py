@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from labkit.engine.losses import NAMED, Loss, is_binary
-from labkit.engine.step import Pair
 from labkit.engine.metrics import (
     binary_crossentropy,
     binary_hits,
@@ -20,6 +19,7 @@ from labkit.engine.metrics import (
     perplexity,
 )
 from labkit.engine.patterns import unknown
+from labkit.engine.step import Pair
 from labkit.engine.values import align, readable
 from labkit.runtime.pairs import make_pair, match_classes, mismatch, same_shape, unreduced
 

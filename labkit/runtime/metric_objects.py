@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from labkit.engine.losses import NAMED, Loss, Term, is_binary
-from labkit.engine.step import Pair
 from labkit.engine.metrics import EvaluationMetric
 from labkit.engine.patterns import name_of
+from labkit.engine.step import Pair
 from labkit.runtime.measures import as_binary, with_classes_on
 
 Sample = tuple[Tensor, ...]  # outputs, targets and perhaps weights, with a row for each position

@@ -154,8 +154,8 @@ class Pieces:
             if not apart:
                 outcome = f"fails ({cause})" if cause else "gives other results than the whole"
                 raise ValueError(
-                    f"This batch cannot be run in pieces. Taken as {step.details.rows} rows along the "
-                    f"first axis of {', '.join(key)}, a part of it {outcome}. Either an input "
+                    f"This batch cannot be run in pieces. Taken as {step.details.rows} rows along "
+                    f"the first axis of {', '.join(key)}, a part of it {outcome}. Either an input "
                     "has its rows along another axis (time first), is shared by all rows or "
                     "cannot be cut, or the model mixes rows. Put the rows first in each input "
                     "and target (batch_first=True) and keep what they share in the model, as a "
@@ -211,7 +211,9 @@ class Pieces:
             for span in spans:
                 piece = self._cut(step, span)
                 _fill(piece, {name: map_tree(Tensor.clone, getattr(piece, name)) for name in FED})
-                found.append(_divisors(self._run_piece(piece, step, span, stop="weight"), self.parts))
+                found.append(
+                    _divisors(self._run_piece(piece, step, span, stop="weight"), self.parts)
+                )
         return _add(found)
 
     def _stretched(self, step: Step, rows: range, piece: Step) -> Step:
@@ -276,9 +278,7 @@ class Pieces:
             for name in last["output_losses"]
         }
         merged["shares"] = {name: _merge_shares(name, summaries) for name in last["shares"]}
-        merged["samples"] = {
-            n: sum((s[n] for s in every("samples")), []) for n in last["samples"]
-        }
+        merged["samples"] = {n: sum((s[n] for s in every("samples")), []) for n in last["samples"]}
         merged["counts"] = {
             name: tuple(map(sum, zip(*(part[name] for part in every("counts")))))
             for name in last["counts"]

@@ -216,7 +216,9 @@ class _Detaching(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> object:
-        if func is Tensor.__deepcopy__ and not (args[0].is_leaf and args[0].layout == torch.strided):
+        if func is Tensor.__deepcopy__ and not (
+            args[0].is_leaf and args[0].layout == torch.strided
+        ):
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))
 

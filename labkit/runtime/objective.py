@@ -13,13 +13,11 @@ from torch import Tensor
 from labkit.data.batches import Batch, check_weights
 from labkit.data.trees import map_tree
 from labkit.engine.losses import Loss, Term
-from labkit.engine.step import Pair
 from labkit.engine.patterns import check_number, listing, unknown
 from labkit.engine.schedules import Scheduled, value_at
-from labkit.engine.step import Step
+from labkit.engine.step import Pair, Share, Step
 from labkit.engine.values import align, readable, widen
 from labkit.engine.weighting import REDUCTIONS, balanced, divisor_of, effective_weights
-from labkit.engine.step import Share
 from labkit.runtime import kernels
 from labkit.runtime.class_weights import ClassWeights
 from labkit.runtime.losses import resolve_loss

@@ -154,7 +154,9 @@ class Objects:
     def restore(self, saved: Mapping[Key, Any], quick: bool = False, root: str = "") -> None:
         """Write a copy back. What became state after it was made goes back to its first value."""
         self.look(quick)
-        self.put({k: v for k, v in self.initial.items() if k[0].startswith(root)} | {**saved}, quick)
+        self.put(
+            {k: v for k, v in self.initial.items() if k[0].startswith(root)} | {**saved}, quick
+        )
 
     def restore_known(self, saved: Mapping[Key, Any], quick: bool = False) -> None:
         """Write a copy back, and leave alone whatever else has changed."""
@@ -346,7 +348,9 @@ class Objects:
             allowance = UNLIMITED if free else MAX_DATA_BYTES if of_data else MAX_BYTES
             copier.allowance, copier.trusting = allowance, quick and not known
             try:
-                new[name] = copier.copy(value, f"{address}.{name}" if adopting and not known else None)
+                new[name] = copier.copy(
+                    value, f"{address}.{name}" if adopting and not known else None
+                )
             except TooLarge:
                 self._bulk[key] = Bulk(value, _sample(value), not of_data and _is_zeros(value))
                 self.initial.pop(key, None)

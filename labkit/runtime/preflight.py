@@ -14,10 +14,10 @@ from labkit.data.batches import count_rows, take_rows
 from labkit.data.cursors import Cursor, RowCursor
 from labkit.data.data import Data
 from labkit.data.trees import leaves
+from labkit.engine.gradients import nodes
 from labkit.engine.losses import Loss
 from labkit.engine.model import call_model
 from labkit.engine.step import Step
-from labkit.engine.gradients import nodes
 from labkit.runtime.data_checks import all_targets
 from labkit.runtime.evaluation import evaluate
 from labkit.runtime.executor import Executor

@@ -15,15 +15,15 @@ import torch
 from labkit.data.data import whole_number
 from labkit.engine.averaging import Average
 from labkit.engine.clipping import ClipRule
+from labkit.engine.formula import is_built_in
 from labkit.engine.patterns import Patterns, check_number, unknown
 from labkit.engine.regularizers import Regularizer
 from labkit.engine.schedules import Scaled, Scheduled, base_of, has_base
 from labkit.engine.step import Stage
-from labkit.runtime.built_in_stages import BUILT_IN_STAGES
 from labkit.engine.updater import Updater
 from labkit.engine.updaters import Adam
-from labkit.engine.formula import is_built_in
 from labkit.runtime.attributes import has_state_dict, is_plain
+from labkit.runtime.built_in_stages import BUILT_IN_STAGES
 from labkit.runtime.metric_objects import is_stateful
 from labkit.runtime.peaks import peak_of
 

@@ -46,7 +46,15 @@ def report_of(step: Step, parts: Parts, altered: bool) -> Report:
     penalty = step.penalty.detach() if parts.regularization.penalties else None
     values = map_tree(Tensor.detach, step.metrics) if altered else step.metrics
     return Report(
-        loss, penalty, step.details.rows, step.lr, outputs, step.details.counts, values, metrics, altered
+        loss,
+        penalty,
+        step.details.rows,
+        step.lr,
+        outputs,
+        step.details.counts,
+        values,
+        metrics,
+        altered,
     )
 
 
@@ -105,7 +113,7 @@ class Tally:
             if metric.name in counts:
                 total, weight = map(float, counts[metric.name])
                 self._count(metric.name, total, weight)
-                row[metric.name] = metric.value(total, weight)
+                row[metric.name] = float(metric.value(total, weight))
             else:
                 row |= {c: float(values[c]) for c in metric.columns.values() if c in values}
         for name, value in values.items() if altered else ():  # what a stage of the user's added
@@ -121,14 +129,13 @@ class Tally:
             if metric.whole_set:
                 self._samples.setdefault(metric.name, []).extend(samples)
             elif samples:
-                given, own, _ = self._objects.get(metric.name, (None, None, None))
-                if given is not metric.given:
+                if self._objects.get(metric.name, [None])[0] is not metric.given:
                     own, state = metric.fresh(), Objects()
                     state.device = metric.device
                     state.set_roots({TRACKED: own})
                     state.put(self._stored.pop(metric.name, {}))
                     self._objects[metric.name] = metric.given, own, state
-                self._count(metric.name, *metric.feed(own, samples))
+                self._count(metric.name, *metric.feed(self._objects[metric.name][1], samples))
 
     def result(self) -> Row:
         """NaN stands for a metric with nothing to count."""
@@ -157,7 +164,7 @@ class Tally:
             elif name in computed:
                 row |= computed[name]
             elif name in means:
-                row[name] = metric.value(*self.means[name])
+                row[name] = float(metric.value(*self.means[name]))
         known = {*row, *self._objects, *self._stored}
         return row | {name: mean for name, mean in means.items() if name not in known}
 
@@ -169,5 +176,3 @@ class Tally:
     def _count(self, name: str, total: float, weight: float) -> None:
         before = self.means.get(name) or (0.0, 0.0)
         self.means[name] = [before[0] + total, before[1] + weight]
-
-

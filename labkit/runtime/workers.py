@@ -41,7 +41,9 @@ class Workers:
 
     def batches(self, cursor: Cursor) -> Iterator[Batch]:
         last = None
-        for number, batch in enumerate(itertools.chain(cursor.every_batch(), itertools.repeat(None))):
+        for number, batch in enumerate(
+            itertools.chain(cursor.every_batch(), itertools.repeat(None))
+        ):
             self.idle[False], last = batch is None, batch or last
             marks = self.team.exchange(batch and (number > 0 or fingerprint(batch)))
             if number == 0:

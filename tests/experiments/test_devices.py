@@ -112,6 +112,6 @@ def test_an_unwatched_run_waits_only_at_checks_and_epoch_ends(fake_gpu, settings
     assert lab.history.length == check + 1
     assert {when for when, shape in fake_gpu.uploads if shape[1:]} == {0}  # the arrays move once
     assert {when for when, _ in fake_gpu.uploads} == {0, epoch}  # and then each epoch's order
-    engine = lab._engine
-    held = [block.state for block in engine.layout.blocks], engine.averages.values
+    parts = lab._run.state.parts
+    held = [block.state for block in parts.layout.blocks], parts.averages.values
     assert {tensor.device.type for tensor in leaves(held)} == {"meta"}

@@ -218,7 +218,7 @@ def test_runs_that_raise_are_marked_and_the_others_go_on():
 
 @pytest.mark.parametrize("notebook", [False, True])
 def test_an_interrupt_keeps_the_runs_that_are_done(notebook, monkeypatch):
-    monkeypatch.setattr("labkit.journal.stepping.in_notebook", lambda: notebook)
+    monkeypatch.setattr("labkit.session.in_notebook", lambda: notebook)
 
     def stopped(seed):
         lab = build(seed=seed)

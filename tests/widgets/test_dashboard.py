@@ -152,7 +152,7 @@ def test_a_hundred_closed_dashboards_leave_nothing():
             for name in ("Step", "Fork", "Fork", "backward"):
                 buttons(board)[name].click()
         board.close()
-        assert lab._observers == []
+        assert lab._session.subscribers == []
         models.append(weakref.ref(lab.model))
     del lab, board
     gc.collect()
@@ -164,7 +164,7 @@ def test_a_refused_dashboard_leaves_nothing():
     lab, before = plain_lab(), set(WIDGETS)
     with pytest.raises(ValueError, match="lsos"):
         lab.show(panels=["lsos"])
-    assert (set(WIDGETS), lab._observers) == (before, [])
+    assert (set(WIDGETS), lab._session.subscribers) == (before, [])
 
 
 def test_its_text_is_the_same_on_every_run():

@@ -15,12 +15,11 @@ from labkit.data.batches import PARTS, Batch
 from labkit.data.files import write_atomically
 from labkit.engine.model import call_model
 from labkit.engine.patterns import name_of
-from labkit.engine.stages import STAGES
 from labkit.engine.step import Step
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 from labkit.runtime.evaluation import looking
-from labkit.runtime.executor import Walk
-from labkit.runtime.parts import Engine
+from labkit.runtime.parts import Parts
+from labkit.runtime.state import FORWARD
 
 HEADER = '"""Training in plain torch, exported from labkit: no metrics, validation or callbacks."""'
 EDITED = [
@@ -29,15 +28,15 @@ EDITED = [
 ]
 
 
-def export(lab: Run, path: str | os.PathLike[str]) -> None:
+def export(lab: RunView, path: str | os.PathLike[str]) -> None:
     """Write the script; or write nothing, and name all that plain torch code cannot hold."""
     script = Script()
-    _refuse_settings(script, lab._engine)
-    refuse_losses(script, lab._engine.settings.loss)
+    _refuse_settings(script, lab._run.state.parts)
+    refuse_losses(script, lab._run.state.parts.settings.loss)
     if lab.data is None:
         script.refuse("a loss with no data")
     if script.refused:  # the sample step is not run, but the updaters may add to the list
-        Updates(script, lab._engine).lines()
+        Updates(script, lab._run.state.parts).lines()
         raise _refusal(script)
     train = _train(script, lab)
     if script.refused:
@@ -61,44 +60,38 @@ def _refusal(script: Script) -> ValueError:
     )
 
 
-def _refuse_settings(script: Script, engine: Engine) -> None:
-    settings = engine.settings
+def _refuse_settings(script: Script, lab_parts: Parts) -> None:
+    settings = lab_parts.settings
     if settings.precision is not None:
         script.refuse(f"precision={settings.precision!r}")
-    if any(p.dtype.itemsize < 4 for name, p in engine.parameters.items() if p.requires_grad):
+    if any(p.dtype.itemsize < 4 for name, p in lab_parts.parameters.items() if p.requires_grad):
         script.refuse("half-precision parameters with float32 updater state")
-    stages = dict(settings.stages)
-    for name in {**stages, **STAGES}:
-        if name not in stages:
-            script.refuse(f"a step without the stage {name!r}")
-        elif stages[name] is not STAGES.get(name):
-            script.refuse(f"the stage {name!r} ({name_of(stages[name])})")
+    for name, stage in settings.stages:
+        if name in settings.custom_stages:
+            script.refuse(f"the stage {name!r} ({name_of(stage)})")
     if callable(settings.train_only):
         script.refuse(f"the train_only function {name_of(settings.train_only)!r}")
     norms = nn.modules.batchnorm._BatchNorm
-    if settings.micro_batch and any(isinstance(m, norms) for m in engine.model.modules()):
+    if settings.micro_batch and any(isinstance(m, norms) for m in lab_parts.model.modules()):
         script.refuse("micro_batch with batch norm")
 
 
-def _sample(lab: Run) -> tuple[Step, Batch, Any]:
+def _sample(lab: RunView) -> tuple[Step, Batch, Any]:
     """The next step as far as its weights, its batch, and what the model returned: for shapes."""
-    trainer = lab._trainer
-    with lab._runner.session(), lab._runner.suspended():
-        walk = Walk(trainer, inspected=True)
-        try:
-            walk.run(trainer.names.index("weight") + 1)
-        finally:
-            walk.undo()
-        batch = trainer.cursor.batch()
-        with looking(trainer, averaged=False):
-            return walk.step, batch, call_model(lab.model, batch.x)
+    run = lab._run
+    with run.call(), run.suspended():
+        executor = run.executor
+        step = executor.try_step(executor.begin(executor.plans.alone, FORWARD), "weight").step
+        with looking(executor, averaged=False):
+            batch = run.state.cursor.batch()
+            return step, batch, call_model(lab.model, batch.x)
 
 
-def _train(script: Script, lab: Run) -> list[str]:
+def _train(script: Script, lab: RunView) -> list[str]:
     step, batch, result = _sample(lab)
-    engine = step._engine
-    forward = loss_lines(script, step, batch, result)
-    updates = Updates(script, engine)
+    lab_parts = lab._run.state.parts
+    forward = loss_lines(script, lab_parts.heads(step), step, batch, result)
+    updates = Updates(script, lab_parts)
     update = updates.lines()
     if len(update) > 1:
         update = ["with torch.no_grad():", *indented(update)]
@@ -110,14 +103,14 @@ def _train(script: Script, lab: Run) -> list[str]:
     if "epoch" in script.counts:
         options = f", steps_per_epoch={_steps_per_epoch(script, lab)}"
         counting = ["epoch = iteration // steps_per_epoch"]
-    averaged = engine.settings.average is not None
+    averaged = lab_parts.settings.average is not None
     returned = "the model and its averaged parameters" if averaged else "the model"
     body = [
         f'"""Take one step for each ({parts}) in `batches`, and return {returned}.',
         "",
         "The batches must be on the model's device, with their floats in its dtype.",
         '"""',
-        f"torch.manual_seed({int(engine.settings.seed)})",
+        f"torch.manual_seed({int(lab_parts.settings.seed)})",
         *mode_lines(lab.model),
         *updates.setup,
         loop,
@@ -127,8 +120,8 @@ def _train(script: Script, lab: Run) -> list[str]:
     return [f"def train(model, batches{options}):", *indented(body)]
 
 
-def _steps_per_epoch(script: Script, lab: Run) -> int | str:
-    two, one = map(lab._trainer.cursor.steps_left, (2, 1))
+def _steps_per_epoch(script: Script, lab: RunView) -> int | str:
+    two, one = map(lab._run.state.cursor.steps_left, (2, 1))
     if two is None or one is None:
         return script.refuse("a schedule by epoch, on a loader of unknown length,")
     return two - one

@@ -29,11 +29,12 @@ def refuse_losses(script: Script, given: object) -> None:
             script.refuse(f"the softmax_loss_function {name_of(loss.softmax_loss_function)!r}")
 
 
-def loss_lines(script: Script, step: Step, batch: Batch, result: object) -> list[str]:
+def loss_lines(
+    script: Script, heads: list[Head], step: Step, batch: Batch, result: object
+) -> list[str]:
     """From the variables of a batch to `loss`. `result` is what the model returned for it."""
     stars = "**" if isinstance(batch.x, Mapping) else "*" if type(batch.x) is tuple else ""
     variable = "output" if isinstance(result, Tensor) else "outputs"
-    heads = step._engine.objective.heads(step)
     terms = []
     for position, head in enumerate(heads):
         if isinstance(head.loss, Term):

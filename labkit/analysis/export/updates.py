@@ -12,7 +12,7 @@ from labkit.engine.patterns import Patterns
 from labkit.engine.regularizers import penalty_sign
 from labkit.engine.schedules import value_at
 from labkit.engine.updater import Elementwise, Updater
-from labkit.runtime.parts import Engine
+from labkit.runtime.parts import Parts
 
 RULE_OPTIMIZER = '''\
 class RuleOptimizer(torch.optim.Optimizer):
@@ -38,22 +38,22 @@ class RuleOptimizer(torch.optim.Optimizer):
 class Updates:
     """The update as code: `setup` goes before the loop, and `lines()` after `backward`."""
 
-    def __init__(self, script: Script, engine: Engine) -> None:
-        self.script, self.engine = script, engine
-        self.trained = {name: engine.parameters[name] for name in engine.layout.names}
+    def __init__(self, script: Script, parts: Parts) -> None:
+        self.script, self.parts = script, parts
+        self.trained = {name: parts.parameters[name] for name in parts.layout.names}
         self.setup: list[str] = []
         self._optimizers: dict[str, tuple[Updater, set[str]]] = {}
         self._schedules: list[str] = []
 
-        patterns = engine.settings.train_only
+        patterns = parts.settings.train_only
         if callable(patterns):
             patterns = None
-        chosen = script.condition(self.trained, engine.parameters, patterns)
+        chosen = script.condition(self.trained, parts.parameters, patterns)
         every = "model.named_parameters()"
         pairs = f"{{name: p for name, p in {every}{chosen}}}" if chosen else f"dict({every})"
         self.setup.append(f"trained = {pairs}")
-        groups: dict[Updater, set[str]] = {updater: set() for updater in engine.updaters.values()}
-        for name, block in engine.layout.block_of.items():
+        groups: dict[Updater, set[str]] = {updater: set() for updater in parts.updaters.values()}
+        for name, block in parts.layout.block_of.items():
             groups[block.updater].add(name)
         groups = {updater: names for updater, names in groups.items() if names}
         for number, (updater, names) in enumerate(groups.items(), start=1):
@@ -98,8 +98,8 @@ class Updates:
                 self._schedules.append(f"{variable}.param_groups[0][{literal(key)}] = {scheduled}")
             if key == "lr" or not cls or start != defaults.get(key):
                 options.append(f"{key}={self.script.value(start, what)}")
-        given = list(self.engine.updaters)
-        position = list(self.engine.updaters.values()).index(updater)
+        given = list(self.parts.updaters)
+        position = list(self.parts.updaters.values()).index(updater)
         patterns = [str(given[position]), *(f"!{earlier}" for earlier in given[:position])]
         plain = all(isinstance(pattern, str) for pattern in given)
         arguments = ", ".join([self._select(names, patterns if plain else None), *options])
@@ -120,17 +120,17 @@ class Updates:
 
     def _clip(self) -> list[str]:
         lines = []
-        if any(getattr(module, "sparse", None) is True for module in self.engine.model.modules()):
+        if any(getattr(module, "sparse", None) is True for module in self.parts.model.modules()):
             lines += _each("trained.values()", "p.grad = p.grad.to_dense()")
-        rule = self.engine.settings.clip
+        rule = self.parts.settings.clip
         if rule is None:
             return lines
         self._check(rule, "clip")
         return [*lines, *rule._code(self.script)]
 
     def _regularize(self) -> list[str]:
-        lines, blocks = [], self.engine.layout.block_of
-        for part, chosen in self.engine.regularization.penalties:
+        lines, blocks = [], self.parts.layout.block_of
+        for part, chosen in self.parts.regularization.penalties:
             self._check(part, "regularizer")
             kind = type(part).__name__
             k = self.script.factor(part.coefficient, f"the coefficient of {kind}")
@@ -144,7 +144,7 @@ class Updates:
     def _decay(self) -> tuple[list[str], list[str]]:
         """The lines before the optimizers' steps, and after."""
         shrinks = []
-        for part, chosen in self.engine.regularization.decays:
+        for part, chosen in self.parts.regularization.decays:
             self._check(part, "regularizer")
             k = self.script.factor(part.coefficient, "the coefficient of WeightDecay")
             for optimizer, (updater, names) in self._optimizers.items():
@@ -153,7 +153,7 @@ class Updates:
                     variable = self._variable("decayed", names & chosen, part.on)
                     shrinks.append((variable, part._code(k, lr)))
         own = all(isinstance(updater, Elementwise) for updater, _ in self._optimizers.values())
-        if len(self.engine.regularization.decays) == 1 and own or not shrinks:
+        if len(self.parts.regularization.decays) == 1 and own or not shrinks:
             return [line for group, k in shrinks for line in _each(group, f"p *= 1 - {k}")], []
         # An optimizer may read the parameters, and each decay is of their value before the step.
         before = [
@@ -163,7 +163,7 @@ class Updates:
         return before, ["for p, decay in decays:", "    p -= decay"]
 
     def _average(self) -> list[str]:
-        rule = self.engine.settings.average
+        rule = self.parts.settings.average
         if rule is None:
             return []
         self.setup.append("averages = {name: p.detach().clone() for name, p in trained.items()}")

@@ -14,16 +14,7 @@ from torch import Tensor
 
 from labkit.analysis.probes.findings import number
 from labkit.analysis.probes.guessing import constant_loss
-from labkit.analysis.probes.layers import norm
-from labkit.analysis.probes.sandbox import (
-    Sandbox,
-    data_loss,
-    gradients_of,
-    heads_of,
-    last_edit,
-    rows_of,
-    weighted_losses,
-)
+from labkit.analysis.probes.layers import matrices, norm
 from labkit.analysis.probes.units import Listener, UnitsKey
 from labkit.charts import Chart, Line, Rule
 from labkit.charts.marks import Mark
@@ -32,11 +23,18 @@ from labkit.data.batches import Batch
 from labkit.data.data import Data
 from labkit.data.trees import leaves
 from labkit.engine.step import Step
+from labkit.journal.sandbox import (
+    Sandbox,
+    data_loss,
+    last_edit,
+    rows_of,
+    weighted_losses,
+)
 from labkit.runtime.state import State
 
-ROWS = 512  # that a reading looks at
+ROWS = 512  # the rows that a reading looks at
 TRIAL_STEPS = 60
-DOING_WELL = 0.5  # of the constant guess's loss, taken away
+DOING_WELL = 0.5  # the share of the constant guess's loss that a good run has removed
 
 
 def mean_loss(
@@ -53,7 +51,7 @@ def mean_loss(
 
 
 def sample_of(box: Sandbox, data: Data | None = None) -> list[Batch]:
-    """Batches no larger than the run's own, so that what fits in training fits here."""
+    """Draw batches no larger than the run's own, so that what fits in training fits here."""
     size = box.lab.settings["batch_size"]
     size = min(size, box.lab.settings["micro_batch"] or size) if size else None
     rows = size or rows_of(box.batches(1, data=data)[0])
@@ -75,10 +73,10 @@ class Reading:
             with self.listener.listening():
                 step = box.forward(batch)
             self.listener.close(step.outputs)
-            for name, gradient in gradients_of(step).items():
+            for name, gradient in box.gradients(step, step.loss).items():
                 self.gradients[name] = max(norm(gradient), self.gradients.get(name, 0))
             self.steps.append(step)
-        self.heads = heads_of(self.steps[0])
+        self.heads = box.heads(self.steps[0])
         self.losses = {
             h.name: self._mean(lambda s, h=h: s.output_losses[h.name]) for h in self.heads
         }
@@ -99,11 +97,11 @@ class Reading:
             return {}
         upstream = [torch.randn_like(output) for output in outputs]
         pulled = sum((o.nan_to_num(0, 0, 0) * u).sum() for o, u in zip(outputs, upstream))
-        gradients = gradients_of(step, pulled / math.hypot(*map(norm, upstream)))  # type: ignore[arg-type]
+        gradients = box.gradients(step, pulled / math.hypot(*map(norm, upstream)))  # type: ignore[arg-type]
         places = {layer: place for place, layer in enumerate(self.listener.inputs)}
         names = [name for name, gradient in gradients.items() if gradient.ndim > 1]
-        if heard := [name for name in names if name.rpartition(".")[0] in places]:
-            names = sorted(heard, key=lambda name: places[name.rpartition(".")[0]])
+        if in_layers_that_ran := [name for name in names if name.rpartition(".")[0] in places]:
+            names = sorted(in_layers_that_ran, key=lambda name: places[name.rpartition(".")[0]])
         return {name: norm(gradients[name]) for name in names}
 
     @cached_property
@@ -114,7 +112,7 @@ class Reading:
         squares: dict[str, dict[str, float]] = {head.name: {} for head in self.heads}
         for batch, (head, own) in itertools.product(batches, squares.items()):
             step = box.forward(batch)
-            for name, gradient in gradients_of(step, weighted_losses(step)[head]).items():
+            for name, gradient in box.gradients(step, weighted_losses(step)[head]).items():
                 if size := norm(gradient):
                     own[name] = math.hypot(size / len(batches) ** 0.5, own.get(name, 0))
         shared = {n for n in self.weights if sum(n in own for own in squares.values()) > 1}
@@ -139,15 +137,15 @@ class Trial:
 
     iterations: list[int] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
-    peak: float = -math.inf  # of the steps' own losses
-    rate: float = 0.0  # the largest
+    peak: float = -math.inf  # the max of the steps' own losses
+    rate: float = 0.0  # the max learning rate
     ratios: dict[str, float] = field(default_factory=dict)  # of each last update to its weight
     weights: dict[str, Tensor] = field(default_factory=dict)  # at the end
     dead: dict[UnitsKey, float] = field(default_factory=dict)  # as `Listener.dead`, at the end
 
     @property
     def final(self) -> float:
-        """The middle of the last three losses, so that one lucky step does not decide."""
+        """The median of the last three losses, so that one lucky step does not decide."""
         return float(np.median(self.losses[-3:])) if math.isfinite(self.losses[-1]) else math.inf
 
     @property
@@ -174,13 +172,13 @@ class Case:
         self.lr = box.lab.lr
         self.sample = sample_of(box)
         self._readings: dict[int, Reading | None] = {}
-        self._trials: dict[tuple[float | str, ...], Trial] = {}
+        self._trials: dict[tuple[object, ...], Trial] = {}
         # Since the first, the model has been the lab's; since the second, the settings too.
         self._edits = last_edit(box.lab, "model"), last_edit(box.lab, "model", "settings")
 
     @cached_property
     def now(self) -> Reading:
-        return Reading(self, self.box.present)
+        return Reading(self, box.present)
 
     @property
     def start(self) -> Reading | None:
@@ -224,11 +222,11 @@ class Case:
     @cached_property
     def pool(self) -> list[Batch]:
         """The batches that trials train on."""
-        return self.box.batches(TRIAL_STEPS)
+        return box.batches(TRIAL_STEPS)
 
     @property
     def in_phases(self) -> bool:
-        """In a game of two players, such as a GAN, a loss that does not fall means nothing."""
+        """Whether the lab trains in phases, as a GAN does, so that its loss need not fall."""
         return callable(self.settings["train_only"]) and not self.constants
 
     def runs(self) -> bool:
@@ -242,12 +240,12 @@ class Case:
         """Train a little from there, with the rate times `factor` and these settings."""
         key = (reading.iteration, factor, *changes)
         if key not in self._trials:
-            self.box.restore(reading.state, **changes)
+            box.restore(reading.state, **changes)
             self._trials[key] = self._try(reading.iteration, factor)
         return self._trials[key]
 
     def chart(self, title: str, *marks: Mark | Iterable[Mark]) -> Chart:
-        """Losses over steps, against the constant guess."""
+        """Chart losses over steps, against the constant guess."""
         guess = [Rule(y=self.constant, label="constant guess")] if self.constants else []
         log_y = spans_decades(*(mark.y for mark in marks if isinstance(mark, Line)))
         return Chart(title, *marks, guess, x="step", y="loss", log_y=log_y)
@@ -256,8 +254,8 @@ class Case:
         if iteration == self.iteration:
             return self.now
         if iteration not in self._readings:
-            self.box.restore(self.box.present)
-            state = self.box.state_at(iteration)
+            box.restore(box.present)
+            state = box.state_at(iteration)
             self._readings[iteration] = None if state is None else Reading(self, state)
         return self._readings[iteration]
 
@@ -290,8 +288,3 @@ class Case:
         sizes = {name: norm(step.parameters[name]) for name in matrices(step.updates)}
         trial.ratios = {n: norm(step.updates[n]) / size for n, size in sizes.items() if size}
         return trial
-
-
-def matrices(tensors: dict[str, Tensor]) -> list[str]:
-    """The names of the weights. Biases count only in a model that has nothing else."""
-    return [name for name, tensor in tensors.items() if tensor.ndim > 1] or list(tensors)

@@ -18,9 +18,15 @@ from labkit.engine.clipping import Clip
 from labkit.runtime.finite import NonFiniteError
 
 LOOKAHEAD = 300  # steps, to find where a non-finite value that is known to come does so
+DATA_ADVICE = "Fill or drop those values."
+MODEL_ADVICE = (
+    "If the loss was growing, lower the rate or clip. If not, look there for a log, a root or a "
+    "division that can meet zero."
+)
 
 
 def non_finite(case: Case) -> Iterator[Finding]:
+    """Find the first non-finite value in the run, in its next steps, or in its data."""
     box, data = case.box, case.lab.data
     error, rows = None, _bad_rows(data)
     for step in np.flatnonzero(~np.isfinite(case.recorded))[:1].tolist():  # it went unchecked
@@ -46,7 +52,7 @@ def non_finite(case: Case) -> Iterator[Finding]:
 
 
 def _bad_rows(data: Data | None) -> list[int]:
-    """Where the arrays hold a NaN or an infinity. It may be masked, so this is only a suspicion."""
+    """The rows that hold a NaN or an infinity. It may be masked, so they are only suspects."""
     tensors = [] if data is None else list(leaves((data.x, data.y)))
     bad = [
         ~t.isfinite().reshape(len(t), -1).all(1).cpu() for t in tensors if not t.sum().isfinite()
@@ -59,9 +65,8 @@ def _in_data(data: Any, positions: list[int], part: str) -> Finding:
     message = f"The {part} data holds NaN or an infinity, in row {quoted(rows, 8)}."
     evidence = {"iteration": None, "stage": "feed", "name": "data", "rows": rows}
     chart = Chart("Rows", Bars(["finite", "not finite"], [len(data) - len(rows), len(rows)]))
-    advice = "Fill or drop those values."
     return Finding(
-        "non-finite", f"the {part} data", message, advice, evidence, chart, _rank="bad data"
+        "non-finite", f"the {part} data", message, DATA_ADVICE, evidence, chart, _rank="bad data"
     )
 
 
@@ -69,7 +74,7 @@ def _failure(case: Case, error: NonFiniteError, suspects: list[int]) -> Finding:
     step = error.step
     rows: list[int] = []
     for tensor in leaves(
-        [vars(step).get(field) for field in ("inputs", "targets", "outputs", "losses")]
+        [getattr(step, field, None) for field in ("inputs", "targets", "outputs", "losses")]
     ):
         if not rows and tensor.shape[:1] == (step.details.rows,):
             bad = ~tensor.isfinite().reshape(len(tensor), -1).all(1).cpu()
@@ -80,29 +85,17 @@ def _failure(case: Case, error: NonFiniteError, suspects: list[int]) -> Finding:
     in_data = error.stage == "feed"
     if in_data and len(suspects) > len(rows):
         message += f" In all, {len(suspects)} rows of the data hold such values."
-    advice = (
-        "Fill or drop those values."
-        if in_data
-        else (
-            "If the loss was growing, lower the rate or clip. If not, look there for a log, a "
-            "root or a division that can meet zero."
-        )
-    )
     marks = Line(case.recorded), Rule(x=error.iteration, label="not finite")
     grew = len(case.recorded) > 1 and not abs(case.recorded[-1]) < 10 * abs(case.recorded[0])
+    place = {"iteration": error.iteration, "stage": error.stage, "name": error.name}
     return Finding(
         "non-finite",
         f"{error.name!r}, at the stage {error.stage!r} of step {error.iteration}",
-        *(message, advice),
-        {
-            "iteration": error.iteration,
-            "stage": error.stage,
-            "name": error.name,
-            "rows": rows,
-            "step": step,
-        },
+        message,
+        DATA_ADVICE if in_data else MODEL_ADVICE,
+        {**place, "rows": rows, "step": step},
         case.chart("Loss", *marks),
-        mend={"clip": Clip(norm=1.0)} if grew and not (in_data or case.settings["clip"]) else {},
+        fix={"clip": Clip(norm=1.0)} if grew and not (in_data or case.settings["clip"]) else {},
         _rank="bad data" if in_data else "",
         _since=error.iteration,
     )

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from labkit.analysis.probes.case import Case
 from labkit.analysis.probes.findings import Finding, number, quoted
 from labkit.analysis.probes.guessing import class_axis, loss_of_guess
-from labkit.analysis.probes.sandbox import gradients_of, loss_of_output, rows_of
+from labkit.analysis.probes.layers import layer_of
 from labkit.charts import Bars, Chart, Image, histogram
 from labkit.data.batches import Batch, take_rows
 from labkit.data.trees import leaves, map_tree
 from labkit.engine.losses import Loss
+from labkit.journal.sandbox import loss_of_output, rows_of
 
 RESHAPES = (
     *("View", "Squeeze", "Unsqueeze", "Reshape", "Permute", "Transpose", "Select", "Slice"),
@@ -26,6 +27,7 @@ RESHAPES = (
 
 
 def double_softmax(case: Case) -> Iterator[Finding]:
+    """Find a model that returns probabilities to a loss that does not take them."""
     reading = case.start or case.now
     step = reading.steps[0]
     for head in reading.heads:
@@ -104,18 +106,20 @@ def initial_loss(case: Case) -> Iterator[Finding]:
 def no_gradient(case: Case) -> Iterator[Finding]:
     """Find parameters with no gradient, unless frozen or only of an output with no loss."""
     now = case.now
-    cut = [n for n in now.weights if n not in now.gradients]
-    if cut:
-        spared = _spared(case)
-        cut = [name for name in cut if name not in spared and not _has_moved(case, name)]
-    names = cut + _unregistered(case)
+    unreached = [n for n in now.weights if n not in now.gradients]
+    if unreached:
+        exempt = _exempt(case)
+        unreached = [
+            name for name in unreached if name not in exempt and not _has_moved(case, name)
+        ]
+    names = unreached + _unregistered(case)
     message = "The loss does not depend on them: they are detached, unused or run under no_grad."
     advice = "Look in forward for .detach(), .data, .item(), torch.no_grad() or a layer left out."
-    if names and not cut:
+    if names and not unreached:
         message = "They are in a plain list or dict, where the model does not know of them."
         advice = "Hold layers in nn.ModuleList or nn.ModuleDict."
     elif not names and now.loss != 0 and math.isfinite(now.loss):
-        names = _silent(case)
+        names = _with_zero_gradient(case)
         message = "Their gradient is exactly zero on every sample."
         advice = "Look after them for dead units, zero weights, or a step such as round or sign."
     if names:
@@ -123,22 +127,22 @@ def no_gradient(case: Case) -> Iterator[Finding]:
         bars = Bars(shown, [now.gradients.get(name, 0) for name in shown], horizontal=True)
         chart = Chart("Gradient of each parameter", bars, x="norm")
         message = f"Training cannot move {quoted(names)}. {message}"
-        where = "layer " + quoted(dict.fromkeys(n.rpartition(".")[0] or n for n in names))
+        where = "layer " + quoted(dict.fromkeys(map(layer_of, names)))
         rank = "zero gradient" if names[0] in now.gradients else ""
         yield Finding(
             "no-gradient", where, message, advice, {"parameters": names}, chart, _rank=rank
         )
 
 
-def _spared(case: Case) -> set[str]:
-    """What only an output without a loss depends on; in phases, what is not the loss's turn."""
+def _exempt(case: Case) -> set[str]:
+    """The parameters that need no gradient: of an output with no loss, or of another phase."""
     if callable(case.settings["train_only"]) and case.now.gradients:
         return set(case.now.weights)
     case.box.restore(case.box.present)
     step = case.box.forward(case.sample[0], stop="forward")
     idle = [value for name, value in step.outputs.items() if name not in case.now.losses]
     sums = [output.sum().real for output in leaves(idle) if output.requires_grad]
-    return set(gradients_of(step, torch.stack(sums).sum())) if sums else set()
+    return set(case.box.gradients(step, torch.stack(sums).sum())) if sums else set()
 
 
 def _has_moved(case: Case, name: str) -> bool:
@@ -148,11 +152,11 @@ def _has_moved(case: Case, name: str) -> bool:
     return name in origin.gradients or not (before is None or before.equal(case.now.weights[name]))
 
 
-def _silent(case: Case) -> list[str]:
+def _with_zero_gradient(case: Case) -> list[str]:
     """The parameters whose gradient stays zero, unless all is learned."""
     now, box = case.now, case.box
-    alive = {name.rpartition(".")[0] or name for name, size in now.gradients.items() if size}
-    names = [name for name in now.gradients if (name.rpartition(".")[0] or name) not in alive]
+    alive = {layer_of(name) for name, size in now.gradients.items() if size}
+    names = [name for name in now.gradients if layer_of(name) not in alive]
     if not names or any(share.loss_weight == 0 for share in now.steps[0].details.shares.values()):
         return []
     if case.doing_well:
@@ -160,7 +164,8 @@ def _silent(case: Case) -> list[str]:
     box.restore(box.present)
     for batch in (case.sample * 4)[:4]:
         box.train(batch, lambda scheduled: scheduled or case.lr or 0)
-    later = gradients_of(box.forward(case.sample[0]))
+    step = box.forward(case.sample[0])
+    later = box.gradients(step, step.loss)
     return [name for name in names if name in later and not later[name].any()]
 
 
@@ -204,9 +209,8 @@ def batch_mixing(case: Case) -> Iterator[Finding]:
             w.element_size() < 4 for w in case.now.weights.values()
         )
         rounding = (3e-2 if narrow else 1e-5) * output.nan_to_num(0, 0, 0).abs().max().item()
-        if others.max() > max(rounding, 1e-3 * effects.max()) and _outputs(case, batch)[
-            name
-        ].allclose(output, equal_nan=True):
+        mixes = others.max() > max(rounding, 1e-3 * effects.max())
+        if mixes and _outputs(case, batch)[name].allclose(output, equal_nan=True):
             changed, moved = np.unravel_index(others.argmax(), others.shape)
             message = (
                 f"Changing sample {picks[changed]} of a batch changes the output of sample "

@@ -1,4 +1,4 @@
-"""Running the checks, putting causes before symptoms, and trying the mends."""
+"""Running the checks, putting causes before symptoms, and trying the fixes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from labkit.analysis.probes import (
 )
 from labkit.analysis.probes.case import Case, mean_loss, sample_of
 from labkit.analysis.probes.findings import Confirmation, Diagnosis, Finding, Measure
-from labkit.analysis.probes.sandbox import (
+from labkit.journal.sandbox import (
     activity,
     fork_from,
     last_edit,
@@ -28,7 +28,7 @@ from labkit.analysis.probes.sandbox import (
     sandbox,
     version,
 )
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 from labkit.runtime.finite import NonFiniteError
 
 CHECKS = (
@@ -63,8 +63,13 @@ ORDER = (
     *("validation-leak", "lr-too-low", "class-imbalance"),
     *("nothing-to-learn", "overfitting", "memorized"),
 )
-# With these, a higher rate is no mend, even if it moves the loss.
-STIFLING = {"no-gradient", "identical-units", "vanishing-gradients", "unscaled-inputs"}
+# With these, a higher rate may move the loss, but leaves the cause.
+NOT_FIXED_BY_HIGHER_LR = {
+    "no-gradient",
+    "identical-units",
+    "vanishing-gradients",
+    "unscaled-inputs",
+}
 
 TRAINING_LOSS = Measure("training loss", lambda box: mean_loss(box, sample_of(box)))
 
@@ -78,7 +83,7 @@ class _CachedAlerts(NamedTuple):
     iteration: int
     weights: object
 
-    def is_stale(self, lab: Run) -> bool:
+    def is_stale(self, lab: RunView) -> bool:
         waited, losses = lab.iteration - self.iteration, lab.history.values("loss")
         if not 0 <= waited < min(max(100, 2 * (self.iteration - self.since)), 20_000):
             return True
@@ -86,14 +91,14 @@ class _CachedAlerts(NamedTuple):
         return waited > 20 and losses[-20:].mean() > before.mean() + abs(losses[0]) / 2
 
 
-_alerts: weakref.WeakKeyDictionary[Run, _CachedAlerts] = weakref.WeakKeyDictionary()
+_alerts: weakref.WeakKeyDictionary[RunView, _CachedAlerts] = weakref.WeakKeyDictionary()
 
 
-def diagnose(lab: Run, confirm: bool = False) -> Diagnosis:
-    """What is wrong with a fresh or trained lab, as a list of findings with causes first.
+def diagnose(lab: RunView, confirm: bool = False) -> Diagnosis:
+    """Find what is wrong with a fresh or trained lab: a list of findings, with causes first.
 
     It reads the data, the model as it is and as it started, and the history, and makes short
-    trials at other rates. With `confirm`, each mend that is a setting is tried on a fork from
+    trials at other rates. With `confirm`, each fix that is a setting is tried on a fork from
     before the trouble, beside an unchanged control. The run itself is not changed.
 
     >>> lk.probes.diagnose(lab)
@@ -105,15 +110,15 @@ def diagnose(lab: Run, confirm: bool = False) -> Diagnosis:
     """
     diagnosis = _examine(lab, experiments=True)
     for finding in diagnosis if confirm else ():
-        if finding.mend:
+        if finding.fix:
             try:
                 finding.confirmation = _confirm(lab, finding)
             except Exception as error:  # such as a lab that cannot be forked
-                diagnosis.skipped[f"trying the mend for {finding.code}"] = _reason(error)
+                diagnosis.skipped[f"trying the fix for {finding.code}"] = _reason(error)
     return diagnosis
 
 
-def alerts(lab: Run) -> Diagnosis:
+def alerts(lab: RunView) -> Diagnosis:
     """The findings that need no trial, cheap enough to ask for again and again.
 
     While the lab trains, they are renewed after an edit, after a jump in the loss, and otherwise
@@ -139,7 +144,7 @@ def alerts(lab: Run) -> Diagnosis:
     return cached.found
 
 
-def _examine(lab: Run, experiments: bool) -> Diagnosis:
+def _examine(lab: RunView, experiments: bool) -> Diagnosis:
     findings: list[Finding] = []
     skipped = {}
     with sandbox(lab) as box, np.errstate(all="ignore"):
@@ -151,19 +156,19 @@ def _examine(lab: Run, experiments: bool) -> Diagnosis:
                 if not findings and not case.runs():
                     raise
                 skipped[check.__name__.replace("_", " ")] = _reason(error)
-    if STIFLING & {finding.code for finding in findings}:
+    if NOT_FIXED_BY_HIGHER_LR & {finding.code for finding in findings}:
         findings = [finding for finding in findings if finding.code != "lr-too-low"]
     findings.sort(key=lambda finding: ORDER.index(finding._rank or finding.code))
     distinct = {(finding.code, finding.where): finding for finding in reversed(findings)}
     return Diagnosis([f for f in findings if distinct[f.code, f.where] is f], skipped)
 
 
-def _confirm(lab: Run, finding: Finding) -> Confirmation:
+def _confirm(lab: RunView, finding: Finding) -> Confirmation:
     origin = last_edit(lab, "model", "settings")
     start = max(origin, min(finding._since or 0, lab.iteration) - 100)
     stride = math.ceil(min(max(lab.iteration - start, 100), 400) / 5)
     measure, curves = finding._measure or TRAINING_LOSS, []
-    for changes in ({}, finding.mend):
+    for changes in ({}, finding.fix):
         fork, curve = fork_from(lab, start), np.full(6, np.nan)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the run itself gives them

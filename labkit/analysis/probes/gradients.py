@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from labkit.analysis.probes.sandbox import sandbox, weighted_losses
 from labkit.analysis.probes.vectors import flat_gradient, flatten
 from labkit.charts import Bars, Chart, Image, Plottable, Points, Rule, histogram
 from labkit.data.data import whole_number
 from labkit.data.trees import leaves, map_tree
 from labkit.engine.model import name_outputs
 from labkit.engine.step import Step
-from labkit.journal.view import Run
+from labkit.journal.sandbox import sandbox, weighted_losses
+from labkit.journal.view import RunView
 
-MOST_SHOWN = 10
+MAX_SHOWN = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,7 +49,7 @@ class SampleGradients(Plottable):
         return f"SampleGradients({len(self.rows)} samples, noise={self.noise:.3g})"
 
     def charts(self) -> list[Chart]:
-        top = np.argsort(-abs(self.influence), kind="stable")[:MOST_SHOWN]
+        top = np.argsort(-abs(self.influence), kind="stable")[:MAX_SHOWN]
         names = np.array([f"row {row}" for row in self.rows])
         drivers = Bars(names[top].tolist(), self.influence[top], horizontal=True)
         points = Points(self.losses, self.norms, names=names)
@@ -62,7 +62,7 @@ class SampleGradients(Plottable):
         ]
 
 
-def sample_gradients(lab: Run) -> SampleGradients:
+def sample_gradients(lab: RunView) -> SampleGradients:
     """The gradient of each sample in the next step, or in the open one, before any penalty.
 
     Masks and weights count as they do in training. `torch.func` computes all at once. Where it
@@ -166,7 +166,7 @@ class TermGradients(Plottable):
         ]
 
 
-def term_gradients(lab: Run, *, rows: int | None = None) -> TermGradients:
+def term_gradients(lab: RunView, *, rows: int | None = None) -> TermGradients:
     """The gradient of each output's loss, each `Term` and the penalty, with their loss weights.
 
     They are those of the next step, or with `rows` the mean over that many training rows.

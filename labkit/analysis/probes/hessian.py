@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from labkit.analysis.probes.sandbox import sandbox
 from labkit.analysis.probes.vectors import flat_gradient
 from labkit.charts import Band, Chart, Line, Plottable, Rule
 from labkit.data.data import whole_number
-from labkit.journal.view import Run
+from labkit.journal.sandbox import sandbox
+from labkit.journal.view import RunView
 
 Product = Callable[[Tensor], Tensor]
-MOST_LANCZOS_STEPS = 40
+MAX_LANCZOS_STEPS = 40
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,14 +57,14 @@ class Curvature(Plottable):
         if (limits == limits[0]).all():
             limit = Rule(y=limits[0], label="2 / lr")
         top = Line(steps, self.tops, dots=True, label="top eigenvalue")
-        spread = Band(steps, traces - errors, traces + errors)
+        band = Band(steps, traces - errors, traces + errors)
         return [
             Chart("Sharpness", top, limit, x="step", log_y=bool((self.tops > 0).all())),
-            Chart("Trace of the Hessian", spread, Line(steps, traces, dots=True), x="step"),
+            Chart("Trace of the Hessian", band, Line(steps, traces, dots=True), x="step"),
         ]
 
 
-def curvature(lab: Run, *, points: int = 1, rows: int = 1024, samples: int = 20) -> Curvature:
+def curvature(lab: RunView, *, points: int = 1, rows: int = 1024, samples: int = 20) -> Curvature:
     """The largest eigenvalue of the Hessian and its trace: now, or at `points` along the run.
 
     Plain gradient descent is stable only while that eigenvalue is below 2 / lr. Momentum and
@@ -83,10 +83,8 @@ def curvature(lab: Run, *, points: int = 1, rows: int = 1024, samples: int = 20)
         batches = box.sample(whole_number(rows, "rows"))
         for iteration in box.along_run(whole_number(points, "points")):
             product, size = _hessian(box.loss(batches), box.parameters)
-            top, (trace, error) = (
-                top_eigenvalue(product, size),
-                estimate_trace(product, size, samples),
-            )
+            top = top_eigenvalue(product, size)
+            trace, error = estimate_trace(product, size, samples)
             rate = box.rate
             found.append((iteration, top, 2 / rate if rate else math.inf, trace, error))
     return Curvature(*map(np.array, zip(*found)))
@@ -98,10 +96,10 @@ def _hessian(loss: Tensor, parameters: dict[str, Tensor]) -> tuple[Product, int]
 
 
 def top_eigenvalue(product: Product, size: int) -> float:
-    """Lanczos's method: the Hessian within the span of v, Hv, HHv, ... soon has the same top."""
+    """Estimate the top eigenvalue by Lanczos's method: within the span of v, Hv, HHv, ..."""
     vector = torch.randn(size, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     basis, diagonal, beside = [vector / vector.norm()], [], []  # type: ignore[var-annotated]
-    for _ in range(min(size, MOST_LANCZOS_STEPS)):
+    for _ in range(min(size, MAX_LANCZOS_STEPS)):
         vector = product(basis[-1])
         if not vector.isfinite().all():
             return math.nan
@@ -118,7 +116,7 @@ def top_eigenvalue(product: Product, size: int) -> float:
 
 
 def estimate_trace(product: Product, size: int, samples: int) -> tuple[float, float]:
-    """Hutchinson's method: v H v has the trace as its mean, for v of random signs."""
+    """Estimate the trace by Hutchinson's method: the mean of v H v, for v of random signs."""
     if size <= samples:
         return sum(product(v).dot(v).item() for v in torch.eye(size, dtype=torch.float64)), 0.0
     generator = torch.Generator().manual_seed(0)
@@ -129,7 +127,7 @@ def estimate_trace(product: Product, size: int, samples: int) -> tuple[float, fl
 
 @contextmanager
 def _twice_differentiable() -> Iterator[None]:
-    """The fused kernels of attention and of recurrent layers have no second derivative."""
+    """Turn off the fused attention and recurrent kernels, which have no second derivative."""
     backends = torch.backends
     with sdpa_kernel(SDPBackend.MATH), backends.cudnn.flags(enabled=False):
         with backends.mkldnn.flags(enabled=False):

@@ -10,14 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from labkit.analysis.probes.sandbox import (
-    Sandbox,
-    data_loss,
-    heads_of,
-    loss_of_output,
-    rows_of,
-    sandbox,
-)
 from labkit.charts import Chart, Image, Line, Plottable, Rule
 from labkit.data.batches import Batch, take_rows
 from labkit.data.data import whole_number
@@ -25,7 +17,14 @@ from labkit.data.trees import leaves, map_tree
 from labkit.engine.losses import Loss
 from labkit.engine.step import Step
 from labkit.engine.updaters import Adam
-from labkit.journal.view import Run
+from labkit.journal.sandbox import (
+    Sandbox,
+    data_loss,
+    loss_of_output,
+    rows_of,
+    sandbox,
+)
+from labkit.journal.view import RunView
 
 RATES = (1e-2, 1e-3, 1e-1)  # in the order they are tried
 ROUNDING = 1e-5  # a change below this share of the outputs' size is none
@@ -51,11 +50,11 @@ class OneBatch(Plottable):
         return [Chart("One batch", *marks, x="step", y="loss", note=note)]
 
 
-def overfit_batch(lab: Run, *, rows: int = 8, steps: int = 300) -> OneBatch:
+def overfit_batch(lab: RunView, *, rows: int = 8, steps: int = 300) -> OneBatch:
     """Can the model learn a few rows by heart? If not, more data and more time will not help.
 
     This asks about the model and the loss alone. So it trains with Adam at up to three rates,
-    and without penalties, clipping and dropout. The goal is 98% of the way down to the least loss
+    and without penalties, clipping and dropout. The goal is 98% of the way down to the lowest loss
     that any outputs could have.
 
     >>> lk.probes.overfit_batch(lab)
@@ -66,7 +65,7 @@ def overfit_batch(lab: Run, *, rows: int = 8, steps: int = 300) -> OneBatch:
         batch = box.batches(1, size=whole_number(rows, "rows"))[0]
         batch = Batch._make(take_rows(tuple(batch), slice(rows), rows_of(batch)))
         step = box.forward(batch)
-        floor, first = _least_loss(step), data_loss(step).item()
+        floor, first = _min_loss(box, step), data_loss(step).item()
         # A first loss far above that of zero outputs would make the goal too easy.
         goal = floor + (min(first, _loss_of_zeros(step)) - floor) / 50
         curves = []
@@ -94,27 +93,30 @@ def _memorize(box: Sandbox, batch: Batch, steps: int, goal: float) -> list[float
 
 def _loss_of_zeros(step: Step) -> float:
     return (
-        _with_outputs(step, lambda loss, output: loss(torch.zeros_like(output)).item()) or math.inf
+        _with_outputs(box, step, lambda loss, output: loss(torch.zeros_like(output)).item())
+        or math.inf
     )
 
 
-def _least_loss(step: Step) -> float:
-    """Soft targets and label smoothing leave a loss that no outputs get below."""
+def _min_loss(box: Sandbox, step: Step) -> float:
+    """The lowest loss of any outputs. Soft targets and label smoothing keep it above 0."""
 
-    def least(loss: Callable[[Tensor], Tensor], output: Tensor) -> float:
+    def minimize(loss: Callable[[Tensor], Tensor], output: Tensor) -> float:
         free = torch.zeros_like(output, requires_grad=True)
         for size in np.geomspace(1, 0.01, 60).tolist():
             (gradient,) = torch.autograd.grad(value := loss(free), free)
             free.data -= size * gradient.sign()
         return value.item()
 
-    return _with_outputs(step, least, only_floors=True)
+    return _with_outputs(box, step, minimize, only_floors=True)
 
 
-def _with_outputs(step: Step, measure: Callable[..., float], only_floors: bool = False) -> float:
+def _with_outputs(
+    box: Sandbox, step: Step, measure: Callable[..., float], only_floors: bool = False
+) -> float:
     """The weighted sum of `measure(loss as a function of the output, output)` over the outputs."""
     total = 0.0
-    for head in heads_of(step):
+    for head in box.heads(step):
         if isinstance(head.loss, Loss) and head.loss.scores == "logits":
             if head.loss.kind in ("classes", "binary") or not (
                 only_floors or head.loss.kind == "any"
@@ -151,7 +153,7 @@ class Lookahead(Plottable):
         return [Chart("Who sees whom", image, equal=True, note=note, **axes)]  # type: ignore[arg-type]
 
 
-def sees_future(lab: Run, *, axis: int = 1) -> Lookahead:
+def sees_future(lab: RunView, *, axis: int = 1) -> Lookahead:
     """Does an output of this sequence model depend on a later input? The result is true if so.
 
     Each position of the inputs, counted along `axis`, is changed in turn, in eval mode.
@@ -191,7 +193,7 @@ def sees_future(lab: Run, *, axis: int = 1) -> Lookahead:
 
 
 def _change(x: Tensor, axis: int, position: int, length: int) -> Tensor:
-    """Other values at one position. A token becomes another that occurs; masks stay."""
+    """Put other values at one position. A token becomes another that occurs; masks stay."""
     if x.ndim <= axis or x.shape[axis] != length or x.dtype == torch.bool:
         return x
     changed = x.clone()

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.analysis.probes.sandbox import Sandbox, sandbox
 from labkit.analysis.probes.vectors import flatten, unflatten
 from labkit.charts import Chart, Image, Line, Plottable, Points, Rule, contours
 from labkit.data.batches import Batch
 from labkit.data.data import whole_number
-from labkit.journal.view import Run
+from labkit.journal.sandbox import Sandbox, sandbox
+from labkit.journal.view import RunView
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,7 +28,7 @@ class UpdateLine(Plottable):
 
     @property
     def best(self) -> float:
-        """The multiple with the least loss on the step's batch. Below 0.5, the step overshoots."""
+        """The multiple with the lowest loss on the step's batch. Below 0.5, the step overshoots."""
         return float(self.multiples[np.nan_to_num(self.losses, nan=math.inf).argmin()])
 
     def __repr__(self) -> str:
@@ -44,7 +44,9 @@ class UpdateLine(Plottable):
         return [Chart("Loss along the update", *marks, x="multiple of the update", y="loss")]
 
 
-def along_update(lab: Run, *, reach: float = 3, points: int = 41, rows: int = 256) -> UpdateLine:
+def along_update(
+    lab: RunView, *, reach: float = 3, points: int = 41, rows: int = 256
+) -> UpdateLine:
     """The loss on the line of the next update, from one update back to `reach` updates ahead.
 
     >>> bowl = lk.Model(lambda x, w: w * w, w=torch.ones(1))
@@ -75,7 +77,7 @@ class Landscape(Plottable):
     """`losses[j, i]` is the loss at the present parameters + `x[i]`, `y[j]` times the `directions`.
 
     `path` is the shadow of the run on that plane, at `iterations`. `explained` is the share of
-    the path's spread that the plane holds: the less it is, the less the picture says of the run.
+    the path that the plane holds: the lower it is, the less the picture says of the run.
     """
 
     x: np.ndarray
@@ -106,7 +108,7 @@ class Landscape(Plottable):
         return [Chart("Loss landscape", marks, note=note, width=1.5, height=1.4, **axes)]  # type: ignore[arg-type]
 
 
-def landscape(lab: Run, *, size: int = 21, points: int = 20, rows: int = 256) -> Landscape:
+def landscape(lab: RunView, *, size: int = 21, points: int = 20, rows: int = 256) -> Landscape:
     """The loss on a `size` x `size` grid through the present parameters, and the run's path.
 
     The plane is the one that lies closest to `points` states along the run. Where there is no
@@ -126,8 +128,8 @@ def landscape(lab: Run, *, size: int = 21, points: int = 20, rows: int = 256) ->
         offsets = torch.stack(list(visited.values()))  # [points, parameters]
         directions = _plane(offsets, parameters)  # [2, parameters], orthonormal
         path = offsets @ directions.T
-        spread = path.amax(0) - path.amin(0)
-        margins = spread.clamp(min=spread.max() / 4) / 3 if spread.any() else here.norm() / 2 or 1
+        extent = path.amax(0) - path.amin(0)
+        margins = extent.clamp(min=extent.max() / 4) / 3 if extent.any() else here.norm() / 2 or 1
         ends = zip((path.amin(0) - margins).tolist(), (path.amax(0) + margins).tolist())
         x, y = (np.linspace(low, high, size) for low, high in ends)
         losses = [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,16 +13,17 @@ from labkit.data.batches import Batch
 from labkit.data.cursors import RowCursor
 from labkit.data.data import Data
 from labkit.data.trees import join_trees, map_tree
+from labkit.runtime.state import TrainState
 
 
 class Feeds:
     """The batches of runs that stand at one place in their epochs, each with its own order."""
 
-    def __init__(self, trainers: Sequence[Any]) -> None:
-        self._like = like = trainers[0].cursor
+    def __init__(self, states: Sequence[TrainState]) -> None:
+        self._like = like = states[0].cursor
         self._datas: list[Data] = []
-        self._seeds = [trainer.settings.seed for trainer in trainers]
-        self.data_of = [self._number(trainer.data) for trainer in trainers]
+        self._seeds = [state.settings.seed for state in states]
+        self.data_of = [self._number(state.data) for state in states if state.data]
 
         # One cursor for each order of each data, and those of one data side by side.
         keys = [(n, s if self._datas[n].shuffle else 0) for n, s in zip(self.data_of, self._seeds)]
@@ -36,7 +36,7 @@ class Feeds:
         self._shared = len(distinct) == 1
 
         self.place = self._open(self._datas[0], 0)  # it counts the steps for all
-        self.place.batch_size, self.place.fewest_rows = like.batch_size, like.fewest_rows
+        self.place.batch_size, self.place.fewest_rows = like.batch_size or 1, like.fewest_rows
         self.validation = [
             self._open(data.validation, 0) for data in self._datas if data.validation
         ]

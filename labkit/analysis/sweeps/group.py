@@ -12,10 +12,9 @@ from torch import Tensor
 from labkit.analysis.sweeps.audit import TOLERANCE, Audit
 from labkit.analysis.sweeps.feeds import Feeds
 from labkit.analysis.sweeps.stack import Measured, Stack, Tensors, Unsuited
-from labkit.analysis.sweeps.tallies import Tallies, as_numbers
+from labkit.analysis.sweeps.tallies import Numbers, Tallies, as_numbers
 from labkit.analysis.sweeps.trial import Trial
 from labkit.analysis.sweeps.updates import PerRun, StackedUpdates, shared_options
-from labkit.data.batches import Batch
 from labkit.data.streams import Streams
 from labkit.data.trees import copy_tree
 from labkit.runtime.edits import same
@@ -24,24 +23,24 @@ DRAWS = "It draws random numbers as it trains, and each run must have its own st
 
 
 class Group:
-    """A run that diverges stays in its row, where it harms no other, and `sound` tells of it."""
+    """A run that diverges stays in its row, where it harms no other: see `is_finite`."""
 
     def __init__(self, trials: Sequence[Trial]) -> None:
         self.trials = _equal_updaters_side_by_side(trials)
-        trainers = [trial.lab._trainer for trial in self.trials]
-        self.engines = [trainer.engine for trainer in trainers]
-        self.stack, self.feeds = Stack(trainers), Feeds(trainers)
+        states = [trial.lab._run.state for trial in self.trials]
+        self.all_parts = [state.parts for state in states]
+        self.stack, self.feeds = Stack(states), Feeds(states)
         self.audit = Audit(self.stack)
-        self.updates = StackedUpdates(self.engines, self.stack.parameters)
-        self.penalized = [bool(engine.regularization.penalties) for engine in self.engines]
+        self.updates = StackedUpdates(self.all_parts, self.stack.parameters)
+        self.penalized = [bool(parts.regularization.penalties) for parts in self.all_parts]
         self.tallies = Tallies(self.stack, self.penalized)
-        self.streams = Streams(0, self.engines[0].device)  # to find out whether anything draws
+        self.streams = Streams(0, self.all_parts[0].device)  # to find out whether anything draws
 
         self.iteration = self.epoch = 0
         self.whole = True  # false while a step is half done
-        self.steps: dict[str, list[np.ndarray]] = {}  # by column and step, a value for each run
+        self.steps: dict[str, list[Numbers]] = {}  # by column and step, a value for each run
 
-        rates = [math.nan if engine.rate is None else engine.rate for engine in self.engines]
+        rates = [math.nan if parts.rate is None else parts.rate for parts in self.all_parts]
         self._rates = PerRun(rates, self.stack.parameters)
         self._loss_weights: dict[str, PerRun] = {}
         self._gradients = list(self.stack.views(self.updates.gradients).values())
@@ -62,11 +61,13 @@ class Group:
             for ours, alone in ((loss[run], step.loss), (self.updates.gradients[run], gradient)):
                 if (ours - alone).abs().max() > TOLERANCE * alone.abs().max() + 1e-6:
                     raise Unsuited("Its first step came out differently in a group than alone.")
-        self.audit.every_row(Feeds([trial.lab._trainer for trial in self.trials]), between_batches)
+        self.audit.every_row(
+            Feeds([trial.lab._run.state for trial in self.trials]), between_batches
+        )
 
     def audit_next_step(self) -> None:
         """Audit the last run that has not diverged, for what goes wrong only after training."""
-        for run in np.flatnonzero(self.sound())[-1:]:
+        for run in np.flatnonzero(self.is_finite())[-1:]:
             self.audit.one_step(self.feeds.batches(), int(run), (self.iteration, self.epoch))
 
     def check_pure(self) -> None:
@@ -80,7 +81,7 @@ class Group:
         loss, measured, penalty = self._differentiate(buffers)
         self.whole, self.stack.buffers = False, buffers
         self._health += 0 * (loss + self.updates.gradients.sum(1))
-        self.updates.run(self.engines[0].new_step(*moment, Batch))
+        self.updates.run(self.all_parts[0].new_step(*moment))
 
         metrics = self.tallies.add(measured, self._weights_as_numbers(), penalty)
         row = {"loss": as_numbers(loss), **metrics, "lr": self._rates.numbers(*moment)}
@@ -104,7 +105,7 @@ class Group:
         for run, trial in enumerate(self.trials):
             trial.epochs.complete({f"val_{n}": v for n, v in tallies.result_of(run).items()})
 
-    def sound(self) -> np.ndarray:
+    def is_finite(self) -> np.ndarray:
         """For each run, whether all its losses, gradients and parameters have been finite."""
         finite: np.ndarray = np.isfinite(as_numbers(self._health + self.stack.parameters.sum(1)))
         return finite
@@ -131,7 +132,7 @@ class Group:
         """The loss weights, by output."""
         step = self.stack.last_step
         if list(self._loss_weights) != list(step.output_losses):
-            by_output = zip(*(engine.objective.heads(step) for engine in self.engines))
+            by_output = zip(*(parts.objective.heads(step) for parts in self.all_parts))
             self._loss_weights = {
                 heads[0].name: PerRun([head.loss_weight for head in heads], self.stack.parameters)
                 for heads in by_output
@@ -152,7 +153,7 @@ class Group:
 def _equal_updaters_side_by_side(trials: Sequence[Trial]) -> list[Trial]:
     kinds: dict[Hashable, list[Trial]] = {}
     for trial in trials:
-        updaters = [block.updater for block in trial.lab._engine.layout.blocks]
+        updaters = [block.updater for block in trial.lab._run.state.parts.layout.blocks]
         key = tuple(shared_options(updater, updater._at(0, 0)) for updater in updaters)
         kinds.setdefault(key, []).append(trial)
     return [trial for alike in kinds.values() for trial in alike]

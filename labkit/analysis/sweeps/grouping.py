@@ -19,7 +19,7 @@ from labkit.data.trees import leaves, map_tree
 from labkit.engine.formula import is_built_in
 from labkit.engine.metrics import ModelMetric, WholeSetMetric
 from labkit.engine.model import call_model
-from labkit.engine.stages import STAGES
+from labkit.journal.view import RunView
 from labkit.runtime.metric_objects import is_stateful
 from labkit.runtime.model_tensors import ModelTensors, copy_model, with_gradients
 from labkit.runtime.torch_optimizer import TorchOptimizer
@@ -81,44 +81,48 @@ def same_rows(one: Data | None, other: Data | None) -> bool:
     return same and same_rows(one.validation, other.validation)
 
 
-def _notice_changes(lab: Any) -> None:
+def _notice_changes(lab: RunView) -> None:
     """`build` may have changed the model after making the lab. Any call of the lab follows that."""
-    lab._trainer.seen = ModelTensors(lab.model)
-    if any(lab._trainer.differences()):
-        with lab._runner.session():
+    lab._run.state.seen = ModelTensors(lab.model)
+    if any(lab._run.state.differences()):
+        with lab._run.call():
             pass
 
 
-def _obstacles(lab: Any) -> Iterator[str]:
-    trainer, runner, engine = lab._trainer, lab._runner, lab._engine
-    settings, data = trainer.settings, trainer.data
+def _obstacles(lab: RunView) -> Iterator[str]:
+    state, parts = lab._run.state, lab._run.state.parts
+    settings, data = state.settings, state.data
     if lab.history.length or lab.current is not None:
         yield "It had begun to train before the sweep."
-    if trainer.custom or trainer.names != list(STAGES):
+    if settings.custom_stages:
         yield "It has stages of its own."
-    if runner.watchers or runner.callbacks:
+    if lab._run.listener.has_hooks():
         yield "It has watchers or callbacks, which are shown one lab at a time."
-    if trainer.splits or settings.precision is not None:
+    if (
+        settings.micro_batch
+        or settings.precision
+        or not lab._run.executor.plans.training.replayable
+    ):
         yield "It uses micro-batches, mixed precision or workers."
     if callable(settings.train_only):
         yield "It trains in phases."
     if data is None or data.x is None or data.validation and data.validation.x is None:
         yield "Its data is not in arrays."
-    for part in (*engine.updaters.values(), *settings.regularization, settings.clip):
+    for part in (*parts.updaters.values(), *settings.regularization, settings.clip):
         if part is not None and not is_built_in(part) or type(part) is TorchOptimizer:
             yield f"It uses {type(part).__name__}, which works on one model at a time."
     for metric in _flatten([settings.metrics, settings.weighted_metrics]):
         if is_stateful(metric) or isinstance(metric, (WholeSetMetric, ModelMetric)):
             yield "It has a metric that is more than a mean over samples."
-    kinds = {(m.parameter.dtype, m.parameter.device) for m in engine.layout.members.values()}
+    kinds = {(m.parameter.dtype, m.parameter.device) for m in parts.layout.members.values()}
     if len(kinds) != 1 or kinds.pop()[0] not in (torch.float32, torch.float64):
         yield "Its parameters are not all float32, or all float64, on one device."
-    if trainer.keepers:
+    if state.objects.initial:
         yield "Its model keeps state outside its tensors."
-    if any(parameter._backward_hooks for parameter in engine.parameters.values()):
+    if any(parameter._backward_hooks for parameter in parts.parameters.values()):
         yield "Its model has hooks."
-    for name, module in trainer.parts.modules.items():
-        yield from _obstacles_in(module, trainer.parts.modes[name])
+    for name, module in state.tensors.modules.items():
+        yield from _obstacles_in(module, state.tensors.modes[name])
 
 
 def _obstacles_in(module: nn.Module, training: bool) -> Iterator[str]:
@@ -136,10 +140,11 @@ def _obstacles_in(module: nn.Module, training: bool) -> Iterator[str]:
         yield "Its model has hooks."
 
 
-def _key(lab: Any) -> tuple[Hashable, ...]:
+def _key(lab: RunView) -> tuple[Hashable, ...]:
     """What runs must share, in the order of `_SHARED`."""
-    engine, data = lab._engine, lab.data
-    settings = engine.settings
+    parts, data = lab._run.state.parts, lab.data
+    assert data is not None
+    settings = parts.settings
     objective = [settings.loss, settings.class_weight, settings.reduction]
     objective += [settings.metrics, settings.weighted_metrics]
     by_output = settings.class_weight if isinstance(settings.class_weight, dict) else {}
@@ -148,9 +153,14 @@ def _key(lab: Any) -> tuple[Hashable, ...]:
         objective += [data.y, data.mask]
     return (
         likeness.of_model(lab.model),
-        (settings.batch_size, lab._trainer.cursor.fewest_rows, _form(data), _form(data.validation)),
+        (
+            settings.batch_size,
+            lab._run.state.cursor.fewest_rows,
+            _form(data),
+            _form(data.validation),
+        ),
         likeness.of_value(objective),
-        tuple(tuple(member.name for member in block.members) for block in engine.layout.blocks),
+        tuple(tuple(member.name for member in block.members) for block in parts.layout.blocks),
     )
 
 
@@ -162,20 +172,23 @@ def _form(data: Data | None) -> Hashable:
     return repr((shapes, data.batch_size, data.shuffle))
 
 
-def _step_bytes(lab: Any) -> int:
+def _step_bytes(lab: RunView) -> int:
     """About what one run needs: four times its parameters, and what a forward pass keeps."""
-    trainer, data = lab._trainer, lab.data
-    weights = 4 * sum(tensor.nbytes for tensor in leaves(trainer.parts.tensors()))
+    state, data = lab._run.state, lab.data
+    assert data is not None and state.cursor.batch_size is not None
+    weights = 4 * sum(tensor.nbytes for tensor in leaves(state.tensors.tensors()))
     if FEWEST_PLACES * weights > MOST_BYTES:
         return weights
     kept: list[int] = []
     counting = torch.autograd.graph.saved_tensors_hooks(
         lambda t: kept.append(t.nbytes), lambda t: t
     )
-    with suppress(Exception), Streams(0, lab._engine.device), with_gradients(), counting:
-        call_model(copy_model(lab.model, {}), trainer.cursor.batch().x)  # training reports errors
-    rows = min(trainer.cursor.batch_size, len(data))
-    most = min(data.validation.batch_size, len(data.validation)) if data.validation else rows
+    with suppress(Exception), Streams(0, lab._run.state.parts.device), with_gradients(), counting:
+        call_model(copy_model(lab.model, {}), state.cursor.batch().x)  # training reports errors
+    rows = min(state.cursor.batch_size, len(data))
+    most = (
+        min(data.validation.batch_size or rows, len(data.validation)) if data.validation else rows
+    )
     return int(weights + sum(kept) * max(1, most / rows))
 
 

@@ -23,8 +23,8 @@ from labkit.analysis.sweeps.trial import (
     Trial,
 )
 from labkit.data.streams import Streams
-from labkit.journal.history import Columns
-from labkit.journal.view import Run
+from labkit.journal.columns import Columns
+from labkit.journal.view import RunControl, is_lab
 from labkit.runtime.finite import NonFiniteError
 
 Tell = Callable[[], None]  # lets a display look at the trials
@@ -63,7 +63,7 @@ def build_all(
         except Exception as error:
             trial.status, trial.error, trial.why = FAILED, error, "It could not be built."
             continue
-        for name, member in trial.lab._engine.layout.members.items():
+        for name, member in trial.lab._run.state.parts.layout.members.items():
             if owners.setdefault(id(member.parameter), trial) is not trial:
                 raise ValueError(
                     f"Two runs would train the same parameter, {name!r}, each on top of the "
@@ -86,10 +86,10 @@ def train_all(trials: Sequence[Trial], epochs: int, together: bool, tell: Tell) 
             _train_alone(trial, epochs, tell)
 
 
-def _build(build: Callable[..., object], settings: dict[str, Any], takes_seed: bool) -> Run:
+def _build(build: Callable[..., object], settings: dict[str, Any], takes_seed: bool) -> RunControl:
     with _seeded(settings.get("seed")):
         lab = build(**{name: v for name, v in settings.items() if takes_seed or name != "seed"})
-    if not isinstance(lab, Run):
+    if not is_lab(lab):
         raise TypeError(f"build must return an lk.Lab, but it returned a {type(lab).__name__}.")
     if "seed" in settings and not takes_seed:
         lab.set(seed=settings["seed"])
@@ -119,10 +119,10 @@ def _seeded(seed: int | None) -> Iterator[None]:
 def _train_alone(trial: Trial, epochs: int, tell: Tell) -> None:
     lab = trial.lab
     first_step, first_epoch = lab.iteration, lab.epoch
-    steps = lab._trainer.cursor.steps_left(epochs)
+    steps = lab._run.state.cursor.steps_left(epochs)
 
     def follow() -> None:
-        trial.epochs = lab.history._epochs
+        trial.epochs = lab._run.journal.epochs
         share = (
             (lab.iteration - first_step) / steps if steps else (lab.epoch - first_epoch) / epochs
         )
@@ -130,11 +130,11 @@ def _train_alone(trial: Trial, epochs: int, tell: Tell) -> None:
         tell()
 
     trial.status, trial.error = INTERRUPTED, None  # until it is known to have ended otherwise
-    lab._observers.append(follow)
+    subscription = lab.subscribe(follow)
     try:
         lab.fit(epochs, progress=False)
-        if (lab.epoch < first_epoch + epochs or lab._runner.owes_validation) and (
-            not lab._runner.stopping
+        if (lab.epoch < first_epoch + epochs or lab._run.owes_validation) and (
+            not lab._run.listener.stopping
         ):
             raise KeyboardInterrupt  # in a notebook, fit ends quietly on one
         trial.status = DONE
@@ -144,5 +144,5 @@ def _train_alone(trial: Trial, epochs: int, tell: Tell) -> None:
         trial.status = DIVERGED if isinstance(error, NonFiniteError) else FAILED
         trial.error = error
     finally:
-        lab._observers.remove(follow)
-        trial.epochs = Columns(lab.history._epochs.upto(lab.epoch))
+        subscription.remove()
+        trial.epochs = Columns(lab._run.journal.epochs.upto(lab.epoch))

@@ -14,11 +14,12 @@ from torch import Tensor
 from labkit.analysis.sweeps import likeness
 from labkit.data.batches import Batch
 from labkit.data.trees import leaves, map_tree
-from labkit.engine import stages
 from labkit.engine.step import Step
 from labkit.runtime.metrics import Metric
 from labkit.runtime.model_tensors import ModelTensors, copy_model
-from labkit.runtime.parts import Engine
+from labkit.runtime.parts import Parts
+from labkit.runtime.plan import plain_plan, run_stages
+from labkit.runtime.state import TrainState
 
 Tensors = dict[str, Tensor]
 _OBJECTIVE = ("loss", "metrics", "weighted_metrics")
@@ -45,26 +46,27 @@ class Measured(NamedTuple):
 class Stack:
     """A copy of the first model runs the engine's stages under vmap. No lab is touched."""
 
-    def __init__(self, trainers: Sequence[Any]) -> None:
-        first = trainers[0]
-        self.members = first.engine.layout.members
+    def __init__(self, states: Sequence[TrainState]) -> None:
+        first = states[0]
+        self.members = first.parts.layout.members
         self.model = copy_model(first.model, {})
-        self.parts = ModelTensors(self.model)
-        if not any(self.parts.modes.values()):
+        self.tensors = ModelTensors(self.model)
+        if not any(self.tensors.modes.values()):
             self.model.train()
-        self._modes = first.parts.modes
+        self._modes = first.tensors.modes
         # Penalties and loss weights differ from run to run, and are added outside.
         settings = dataclasses.replace(
-            first.engine.settings,
+            first.parts.settings,
             **{name: copy.deepcopy(getattr(first.settings, name)) for name in _OBJECTIVE},
             regularization=(),
             loss_weights=None,
             average=None,
         )
-        self.engine = Engine(self.model, settings)
-        self.engine.objective.training_batches = first.engine.objective.training_batches
+        self.parts = Parts(self.model, settings)
+        self._plan = plain_plan(self.parts)
+        self.parts.objective.training_batches = first.parts.objective.training_batches
 
-        own = {name: t for name, t in self.parts.tensors().items() if t is not None}
+        own = {name: t for name, t in self.tensors.tensors().items() if t is not None}
         names = {id(tensor): name for name, tensor in reversed(own.items())}
         self.same_as = {name: names[id(tensor)] for name, tensor in own.items()}
         self._slots: list[tuple[Any, str, Tensor, str]] = [
@@ -74,13 +76,15 @@ class Stack:
             for key, tensor in table.items()
             if tensor is not None
         ]
-        held = [trainer.parts.tensors() for trainer in trainers]
+        held = [state.tensors.tensors() for state in states]
         with torch.no_grad():
-            stacked = {n: torch.stack([each[n] for each in held]) for n in names.values()}
+            stacked = {
+                n: torch.stack(list(leaves([each[n] for each in held]))) for n in names.values()
+            }
         self.parameters = self.flatten(stacked)  # [runs, all the weights that train]
         self.trained = {n: v.requires_grad_() for n, v in self.views(self.parameters).items()}
-        self.frozen = {n: stacked[n] for n in self.parts.parameters if n not in self.members}
-        self.buffers = {n: v for n, v in stacked.items() if n not in self.parts.parameters}
+        self.frozen = {n: stacked[n] for n in self.tensors.parameters if n not in self.members}
+        self.buffers = {n: v for n, v in stacked.items() if n not in self.tensors.parameters}
 
         self.columns: dict[str, str] = {}  # of each output's loss, where there are several
         self.metrics: list[Metric] = []
@@ -123,7 +127,7 @@ class Stack:
                 yield
         finally:
             self.model.train()
-            self.parts.set_modes(self._modes)
+            self.tensors.set_modes(self._modes)
 
     def check_unchanged(self) -> None:
         if self._take_fingerprint() != self._fingerprint:
@@ -133,27 +137,26 @@ class Stack:
         self, tensors: Tensors, batch: Batch, iteration: int, epoch: int, training: bool
     ) -> Measured:
         """Walk one run from `feed` to `metrics`. Its tensors have no axis of runs."""
-        step = self.engine.new_step(iteration, epoch, lambda: batch, training)
-        step.parameters = {name: tensors[name] for name in self.parts.parameters}
+        step = self.parts.new_step(iteration, epoch, batch, training)
+        step.parameters = {name: tensors[name] for name in self.tensors.parameters}
         try:
             for table, key, _, name in self._slots:
                 table[key] = tensors[name]
             # A term that reads what is not yet known for each run must fail, not read another's.
             del step.lr
-            for stage in (stages.feed, stages.forward, stages.loss, stages.weight):
-                stage(step)
+            run_stages(self._plan.through("weight"), step)
             del step.loss, step.penalty
-            stages.metrics(step)
+            self._plan["metrics"](step)
             if any(table[key] is not tensors[name] for table, key, _, name in self._slots):
                 raise Unsuited("Its model replaces a buffer or a parameter as it runs.")
         finally:
             for table, key, own, _ in self._slots:
                 table[key] = own
         self.last_step = step
-        self.columns, self.metrics = self.engine.metrics.bound(step)
+        self.columns, self.metrics = self.parts.metrics.bound(step)
         divisors = {name: share.divisor for name, share in step.details.shares.items()}
         return Measured(step.output_losses, divisors, step.details.counts, step.details.rows)
 
     def _take_fingerprint(self) -> Any:
-        objective = [getattr(self.engine.settings, name) for name in _OBJECTIVE]
+        objective = [getattr(self.parts.settings, name) for name in _OBJECTIVE]
         return likeness.of_model(self.model), likeness.of_value(objective)

@@ -12,7 +12,7 @@ from labkit.analysis.sweeps.stack import Measured, Stack
 from labkit.runtime.tally import Row, Tally
 
 Numbers = np.ndarray | float
-Rows = dict[str, np.ndarray]  # by column, a value for each run
+Rows = dict[str, Numbers]  # by column, a value for each run
 
 
 def as_numbers(value: Tensor | Numbers) -> Numbers:

@@ -25,9 +25,10 @@ from labkit.analysis.sweeps.trial import (
     TOGETHER,
     Trial,
 )
-from labkit.journal.history import Columns
-from labkit.journal.journal import STRIDE, Snapshot
-from labkit.journal.stepping import FRAME_SECONDS
+from labkit.journal.columns import Columns
+from labkit.journal.events import Snapshot
+from labkit.journal.journal import STRIDE
+from labkit.journal.view import FRAME_SECONDS, RunView
 from labkit.runtime.finite import NonFiniteError
 from labkit.runtime.flat import Member
 from labkit.runtime.interrupts import Interrupts
@@ -35,7 +36,7 @@ from labkit.runtime.layout import rule_of
 from labkit.runtime.model_tensors import with_gradients
 from labkit.runtime.state import State
 
-MOST_SNAPSHOTS = 128
+MAX_SNAPSHOTS = 128
 SNAPSHOT_BYTES = 2**29  # for a whole group
 ByRun = dict[str, Sequence[Tensor]]  # by name, a tensor for each run
 
@@ -91,14 +92,14 @@ def _train(record: Record, epochs: int, tell: Callable[[], None], interrupts: In
 
 
 class Record:
-    """Snapshots of every run in a group, in the form of `Trainer.capture`."""
+    """Snapshots of every run in a group, in the form of `TrainState.copy`."""
 
     def __init__(self, group: Group) -> None:
         self.group, self.stride, self.finished = group, STRIDE, False
         self.starts = [_first_state(trial.lab) for trial in group.trials]
         self.states: dict[int, list[State]] = {}  # by iteration and run
         copies = 2 + max(len(block.state) for block in group.updates.blocks)
-        self.room = min(MOST_SNAPSHOTS, SNAPSHOT_BYTES // (copies * group.stack.parameters.nbytes))
+        self.room = min(MAX_SNAPSHOTS, SNAPSHOT_BYTES // (copies * group.stack.parameters.nbytes))
 
     def snapshot(self) -> None:
         group, stack, count = self.group, self.group.stack, self.group.iteration
@@ -149,23 +150,25 @@ class Record:
                 trial.status = DONE if self.finished else INTERRUPTED
 
     def _fill(self, trial: Trial, run: int, done: int, steps: dict[str, np.ndarray]) -> None:
-        runner, trainer, state = trial.lab._runner, trial.lab._trainer, self.states[done][run]
-        trial.epochs = Columns(trial.epochs.upto(state["epoch"]))
-        # A session around this would double its cost, and no user's code runs here.
-        modes = {name: module.training for name, module in trainer.parts.modules.items()}
-        trainer.restore(state)
-        trainer.parts.set_modes(modes)
-        trainer.stamp()
-        runner.history._steps, runner.history._epochs = Columns(steps), Columns(trial.epochs.arrays)
-        if first := runner.timeline.snapshots:
-            later = [Snapshot(at, 0, states[run], False) for at, states in self.states.items()]
-            runner.timeline.replace([*first, *later], [], 0, 0)
-        runner.replay.recorded_in = None  # a replay agrees within rounding, not bit for bit
-        runner.moved()
+        lab_run, copy = trial.lab._run, self.states[done][run]
+        state, journal = lab_run.state, lab_run.journal
+        trial.epochs = Columns(trial.epochs.upto(copy["epoch"]))
+        # A call around this would double its cost, and no user's code runs here.
+        modes = {name: module.training for name, module in state.tensors.modules.items()}
+        state.restore(copy)
+        state.tensors.set_modes(modes)
+        state.stamp()
+        journal.steps, journal.epochs = Columns(steps), Columns(trial.epochs.arrays)
+        if first := journal.snapshots:
+            later = [Snapshot(at, 0, copies[run], at == done) for at, copies in self.states.items()]
+            journal.replace([*first, *later], [], 0, 0)
+        journal.exact_from = done  # a replay agrees within rounding, as the sweep's manual says
+        state.parts.warned.add("drift")
+        lab_run.moved()
 
     def _updater_state(self, by_block: list[dict[str, ByRun]], run: int) -> State:
         states = {}
-        for block, tensors in zip(self.group.engines[run].layout.blocks, by_block):
+        for block, tensors in zip(self.group.all_parts[run].layout.blocks, by_block):
             rule, keys = rule_of(block.updater), block.updater.state
             for member in block.members:
                 own: State = {key: tensors[key][member.name][run] for key in keys}
@@ -188,20 +191,19 @@ def _row(tensors: ByRun, run: int) -> dict[str, Tensor]:
     return {name: rows[run] for name, rows in tensors.items()}
 
 
-def _first_state(lab: Any) -> State:
-    snapshots = lab._runner.timeline.snapshots
-    state: State = snapshots[0].state if snapshots else lab._trainer.capture()
-    return state
+def _first_state(lab: RunView) -> State:
+    snapshots = lab._run.journal.snapshots
+    return snapshots[0].state if snapshots else lab._run.state.copy()
 
 
 def _mark_diverged(group: Group) -> bool:
     """Tell whether any run is left. The others will train again alone, and learn the cause."""
-    sound = group.sound()
-    for trial, finite in zip(group.trials, sound):
+    alive = group.is_finite()
+    for trial, finite in zip(group.trials, alive):
         if not finite and trial.error is None:
             trial.status = DIVERGED
             trial.error = NonFiniteError("It met a NaN or an infinity. Fit its lab to see where.")
-    return bool(sound.any())
+    return bool(alive.any())
 
 
 def _send_alone(trial: Trial, why: str) -> None:

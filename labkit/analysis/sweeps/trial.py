@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from labkit.engine.formula import spell
-from labkit.journal.history import Columns
+from labkit.journal.columns import Columns
 
 DONE, DIVERGED, FAILED = "done", "diverged", "failed"
 INTERRUPTED, NOT_STARTED = "interrupted", "not started"

@@ -20,7 +20,7 @@ from labkit.engine.schedules import Scheduled, value_at
 from labkit.engine.step import Step
 from labkit.engine.updater import Elementwise, Options, State, Updater
 from labkit.runtime.blocks import Block
-from labkit.runtime.parts import Engine, is_scheduled
+from labkit.runtime.parts import Parts, is_scheduled
 
 Kind = TypeVar("Kind", bound=Regularizer)
 Rescaling = tuple[list[list[Tensor]], Tensor, Tensor]
@@ -57,9 +57,9 @@ def shared_options(updater: Updater, options: Options) -> Hashable:
 class StackedBlock:
     """The same block of every run: the updaters may differ, the parameters in it do not."""
 
-    def __init__(self, engines: Sequence[Engine], number: int, like: Tensor) -> None:
-        self.blocks: list[Block] = [engine.layout.blocks[number] for engine in engines]
-        self.engines, self.updaters = engines, [block.updater for block in self.blocks]
+    def __init__(self, all_parts: Sequence[Parts], number: int, like: Tensor) -> None:
+        self.blocks: list[Block] = [parts.layout.blocks[number] for parts in all_parts]
+        self.all_parts, self.updaters = all_parts, [block.updater for block in self.blocks]
         self.span = slice(self.blocks[0].range.start, self.blocks[0].range.stop)
         names = dict.fromkeys(name for updater in self.updaters for name in updater.state)
         # As wide as the parameters, so that they can be cut up in the same way.
@@ -72,7 +72,7 @@ class StackedBlock:
     def plan(self, clock: Step) -> None:
         if self.calls and not self.scheduled:
             return
-        options = [e.options(updater, clock) for e, updater in zip(self.engines, self.updaters)]
+        options = [e.options(updater, clock) for e, updater in zip(self.all_parts, self.updaters)]
         keys = list(map(shared_options, self.updaters, options))
         rates, shared = [o.get("lr", 1) for o in options], [type(k) is tuple for k in keys]
         self.rates = _column(rates, self._like)
@@ -100,14 +100,14 @@ class StackedBlock:
 
 
 class StackedUpdates:
-    def __init__(self, engines: Sequence[Engine], parameters: Tensor) -> None:
-        self.parameters, self.members = parameters, engines[0].layout.members
+    def __init__(self, all_parts: Sequence[Parts], parameters: Tensor) -> None:
+        self.parameters, self.members = parameters, all_parts[0].layout.members
         self.gradients, self.updates = torch.zeros_like(parameters), torch.zeros_like(parameters)
-        count = len(engines[0].layout.blocks)
-        self.blocks = [StackedBlock(engines, number, parameters) for number in range(count)]
-        self.penalties = self._gather([engine.regularization.penalties for engine in engines])
-        self.decays = self._gather([engine.regularization.decays for engine in engines])
-        self.average_rules = [engine.settings.average for engine in engines]
+        count = len(all_parts[0].layout.blocks)
+        self.blocks = [StackedBlock(all_parts, number, parameters) for number in range(count)]
+        self.penalties = self._gather([parts.regularization.penalties for parts in all_parts])
+        self.decays = self._gather([parts.regularization.decays for parts in all_parts])
+        self.average_rules = [parts.settings.average for parts in all_parts]
         self.averages = parameters.clone() if any(self.average_rules) else None
 
         signs = torch.ones_like(parameters)  # of the penalties' gradients
@@ -115,7 +115,7 @@ class StackedUpdates:
             signs[:, block.span] = _column(list(map(penalty_sign, block.updaters)), parameters)
         self.signs = signs if (signs < 0).any() else None
 
-        limits = [e.settings.clip._limits() if e.settings.clip else Limits() for e in engines]
+        limits = [e.settings.clip._limits() if e.settings.clip else Limits() for e in all_parts]
         values = [limit.value for limit in limits]
         self.limits = _column(values, parameters) if min(values) < math.inf else None
         self.rescalings = [found for per in SCOPES if (found := self._rescaling(limits, per))]

@@ -143,10 +143,7 @@ def global_lab(
     data = _data(model, treebank, batch_size, crossing)
     metrics = [lk.Term(alive_steps), lk.ModelMetric(decoded)]
     defaults = _defaults(model, parser_lr=5e-4)
-    defaults |= {
-        "loss": {"beam": lk.Term(beam_loss)},
-        "metrics": metrics,
-    }
+    defaults |= {"loss": {"beam": lk.Term(beam_loss)}, "metrics": metrics}
     return lk.Lab(objective, data, **(defaults | settings))
 
 
@@ -209,7 +206,10 @@ def decoded(objective: LocalObjective | GlobalObjective, data: lk.Data) -> dict[
     return objective.model.evaluate(data.sentences, width=objective.width)
 
 
+# The directions that `lk.EarlyStopping`, `lk.Checkpoint` and `lk.sweep` go by.
 vars(decoded)["higher_is_better"] = True  # uas, las and tag_accuracy
+vars(alive_steps)["higher_is_better"] = True
+vars(sentence_loss)["higher_is_better"] = False
 
 
 def _data(model: ActionModel, treebank: Treebank, batch_size: int, crossing: Crossing) -> lk.Data:
@@ -226,7 +226,7 @@ def _data(model: ActionModel, treebank: Treebank, batch_size: int, crossing: Cro
 
 
 def _defaults(model: ActionModel, parser_lr: float) -> dict[str, Any]:
-    """What did best on the dev set of English-EWT; a tagger's table needs none of that care."""
+    """The default settings: for a parser, those that did best on the dev set of English-EWT."""
     if isinstance(model, Tagger):
         return {"updater": lk.Adam(0.1)}
     return {

@@ -20,13 +20,14 @@ from labkit.apps.parsing.objectives import GlobalObjective
 from labkit.apps.parsing.parser import Parser, evaluating
 from labkit.charts import Chart, Line, Links, Points, Text
 from labkit.charts.marks import Mark
+from labkit.charts.recipes import shorten
 from labkit.data.conllu import Sentence
 
 if TYPE_CHECKING:
     from ipywidgets import Widget
 
 SHORT = 10  # words
-MOST_SLOTS = 16  # of a wider beam, the lattice shows the best
+MAX_SLOTS = 16  # of a wider beam, the lattice shows the best
 
 
 def lattice(lab: lk.Lab, sentence: Sentence | int | None = None) -> list[Chart]:
@@ -53,8 +54,8 @@ def _lattice_chart(beam: Beam, names: tuple[str, ...], text: str) -> Chart:
     order = np.lexsort((nodes.slot == 0, -nodes.score, nodes.step))
     rank = np.empty(len(order))
     rank[order] = 1 + np.arange(len(order)) - np.searchsorted(nodes.step, nodes.step)
-    rank[nodes.slot == 0] = rank[nodes.slot == 0].clip(max=MOST_SLOTS + 1)
-    shown = (nodes.score > -np.inf) & ((rank <= MOST_SLOTS) | (nodes.slot == 0))
+    rank[nodes.slot == 0] = rank[nodes.slot == 0].clip(max=MAX_SLOTS + 1)
+    shown = (nodes.score > -np.inf) & ((rank <= MAX_SLOTS) | (nodes.slot == 0))
     rival = np.flatnonzero(shown & (nodes.slot > 0))
     gold = np.flatnonzero(nodes.slot == 0)
     falls = segments.paths[segments.fell, 0]
@@ -103,7 +104,7 @@ def _lattice_chart(beam: Beam, names: tuple[str, ...], text: str) -> Chart:
         flip_y=True,
         width=3,
         height=1.2,
-        note=f"Gold {verdict}: {text if len(text) <= 80 else text[:79] + '…'}",
+        note=f"Gold {verdict}: {shorten(text, 80)}",
     )
 
 

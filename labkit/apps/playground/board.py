@@ -20,7 +20,7 @@ from labkit.apps.playground.controls import (
 )
 from labkit.apps.playground.pictures import Piece
 from labkit.charts import Chart
-from labkit.engine.patterns import unknown
+from labkit.engine.patterns import as_list, unknown
 from labkit.ui.widgets.board import set_shown, styled
 from labkit.ui.widgets.canvas import Pointer
 from labkit.ui.widgets.settings import Settings
@@ -29,7 +29,7 @@ from labkit.ui.widgets.transport import Notices, Timeline, Transport
 from labkit.ui.widgets.views import PanelView
 
 FRAME_SECONDS = 0.05
-MOST_UNDRAWN = 3  # frames on their way; more would queue up in front of the answer to a click
+MAX_UNDRAWN = 3  # frames on their way; more would queue up in front of the answer to a click
 TRAINING = ("lr", "updater", "momentum", "batch_size", "l1", "l2", "weight_decay")
 DATA = ("columns", "noise", "validation")
 NETWORK = ("activation", "dropout", "initial_weights")
@@ -41,7 +41,7 @@ class PlaygroundBoard(ControlBoard):
     """The playground's widgets."""
 
     def __init__(self, playground: Playing, hide: str | Iterable[str] = ()) -> None:
-        hide = [hide] if isinstance(hide, str) else list(hide)
+        hide = as_list(hide)
         for name in hide:
             if name not in PARTS:
                 raise unknown("part", name, PARTS)
@@ -116,7 +116,7 @@ class PlaygroundBoard(ControlBoard):
 
     def change(self, changes: Changes) -> None:
         """Queue changes. They are worked out from the choices only then, so quick clicks add up."""
-        if not self.lab._fitting:
+        if self.lab.status != "fitting":
             self.do(lambda lab: self.playground.set(**changes(self.playground._choices)))
 
     def follow(self) -> None:
@@ -138,7 +138,7 @@ class PlaygroundBoard(ControlBoard):
             super().close()
             if self._frame:
                 self._frame.cancel()
-            if not self.lab._observers:
+            if not any(board.lab is self.lab for board in self._open):
                 self.lab.pause()
 
     def _changed(self) -> None:
@@ -153,7 +153,7 @@ class PlaygroundBoard(ControlBoard):
 
     def _draw_frame(self) -> None:
         self._frame = None
-        if self.echo.sent - self.echo.drawn < MOST_UNDRAWN:
+        if self.echo.sent - self.echo.drawn < MAX_UNDRAWN:
             jobs = [self.network.job, self.plane.job]
             for job in jobs:
                 job.stale = True
@@ -175,7 +175,7 @@ class PlaygroundBoard(ControlBoard):
         choices = self.playground._choices
         for name in ("x1", "x2", "noise"):
             set_shown(self.controls[name].widget, (name == "noise") != (choices.data == OWN))
-        self.reset.disabled = self.new_data.disabled = self.lab._fitting
+        self.reset.disabled = self.new_data.disabled = self.lab.status == "fitting"
         self.new_data.description = "New split" if choices.data == OWN else "New data"
         set_shown(self.new_data, choices.data != OWN or bool(choices.validation))
 
@@ -199,7 +199,7 @@ class PlaygroundBoard(ControlBoard):
             if self.chosen and self.chosen.source is not None:
                 self.lab.pause()  # a number that keeps changing cannot be typed over
 
-        if not self.lab._fitting:
+        if self.lab.status != "fitting":
             self.do(choose)
 
 

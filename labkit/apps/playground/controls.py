@@ -4,7 +4,6 @@ import html
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from importlib.resources import files
 from typing import Protocol
 from urllib.parse import quote
 
@@ -16,8 +15,8 @@ import traitlets
 from labkit.apps.playground.choices import (
     ACTIVATIONS,
     INITIAL_WEIGHTS,
-    MOST_LAYERS,
-    MOST_UNITS,
+    MAX_LAYERS,
+    MAX_UNITS,
     OWN,
     PRESETS,
     SHAPES,
@@ -30,9 +29,11 @@ from labkit.charts import Chart
 from labkit.charts.colors import COLORS
 from labkit.lab import Lab
 from labkit.ui.widgets.board import Board, set_class, set_shown, styled
+from labkit.ui.widgets.canvas import static
 from labkit.ui.widgets.notebook import describe
 from labkit.ui.widgets.settings import Choice, Control, Option
 
+PACKAGE = "labkit.apps.playground"
 NOISES = [step / 20 for step in range(11)]
 SHARES = [step / 10 for step in range(1, 10)]
 DROPOUTS = (0, 0.05, 0.1, 0.2, 0.3, 0.5)
@@ -137,8 +138,8 @@ class Column(Choice):
         choices = self.playground._choices
         if choices.data != OWN or (own := self.playground._own) is None:
             return None
-        if self.values != (names := list(own.columns)):
-            self.values, self._shown = names, ()
+        if self.values != list(own.columns):
+            self.values, self._shown = list(own.columns), ()
         return choices.columns[self.axis]
 
     def _write(self, _: object, name: str) -> None:
@@ -165,12 +166,12 @@ class ShapeRow(ipywidgets.HBox):
 
     def _refresh(self) -> None:
         playground = self.board.playground
-        if self._shown != (state := (playground._choices, playground.lab._fitting)):
+        if self._shown != (state := (playground._choices, playground.lab.status == "fitting")):
             self._shown = state
             set_shown(self.buttons[OWN], playground._own is not None)
             for name, one in self.buttons.items():
                 set_class(one, "lk-chosen", name == playground._choices.data)
-                one.disabled = playground.lab._fitting
+                one.disabled = playground.lab.status == "fitting"
 
 
 class Counter(ipywidgets.HBox):
@@ -200,7 +201,7 @@ class LayerRow(ipywidgets.HBox):
         self.counter = styled(Counter(board, "a hidden layer", _deeper), "lk-depth")
         self.units = [
             Counter(board, f"a unit of layer {place + 1}", partial(_wider, place))
-            for place in range(MOST_LAYERS)
+            for place in range(MAX_LAYERS)
         ]
         super().__init__([ipywidgets.HTML("inputs"), *self.units, ipywidgets.HTML("output")])
         self.add_class("lk-layers")
@@ -209,26 +210,26 @@ class LayerRow(ipywidgets.HBox):
         board.keep_fresh(self._refresh)
 
     def _refresh(self) -> None:
-        layers, free = self.board.playground._choices.layers, not self.board.lab._fitting
+        layers, free = self.board.playground._choices.layers, self.board.lab.status != "fitting"
         if self._shown == (layers, free):
             return
         self._shown, count = (layers, free), len(layers)
         text = f"<b>{count}</b> hidden layer{'s' * (count != 1)}"
-        self.counter.show(text, free and count > 0, free and count < MOST_LAYERS)
+        self.counter.show(text, free and count > 0, free and count < MAX_LAYERS)
         for place, counter in enumerate(self.units):
             set_shown(counter, place < count)
             if place < count:
                 units = layers[place]
                 text = f"<b>{units}</b>" + f" unit{'s' * (units != 1)}" * (count < 4)
-                counter.show(text, free and units > 1, free and units < MOST_UNITS)
+                counter.show(text, free and units > 1, free and units < MAX_UNITS)
 
 
 def _deeper(layers: list[int], by: int) -> list[int]:
-    return layers[:-1] if by < 0 else [*layers, layers[-1] if layers else 4][:MOST_LAYERS]
+    return layers[:-1] if by < 0 else [*layers, layers[-1] if layers else 4][:MAX_LAYERS]
 
 
 def _wider(place: int, layers: list[int], by: int) -> list[int]:
-    return [min(max(n + by * (i == place), 1), MOST_UNITS) for i, n in enumerate(layers)]
+    return [min(max(n + by * (i == place), 1), MAX_UNITS) for i, n in enumerate(layers)]
 
 
 class Number(Control):
@@ -258,7 +259,7 @@ class Editor(ipywidgets.HBox):
 
     def _read(self, _: object) -> float | None:
         piece = self.board.chosen
-        return piece and round(float(self.board.playground._diagram.number(piece)), 3)
+        return round(float(self.board.playground._diagram.number(piece)), 3) if piece else None
 
     def _write(self, _: object, value: float) -> None:
         lab = self.board.playground.lab
@@ -281,14 +282,10 @@ class Editor(ipywidgets.HBox):
             self.caption.value = f"<b>{kind}</b> of {html.escape(piece.name)}"
 
 
-def _static(name: str) -> str:
-    return (files("labkit.apps.playground") / "static" / name).read_text("utf-8")
-
-
 class Echo(anywidget.AnyWidget):
     """Counts frames out and back, which tells whether the browser keeps up."""
 
-    _esm = _static("echo.js")
+    _esm = static("echo.js", package=PACKAGE)
     sent = traitlets.Int().tag(sync=True)
     drawn = traitlets.Int().tag(sync=True)
 
@@ -312,8 +309,8 @@ def _shape_style(name: str) -> str:
 class CodeView(anywidget.AnyWidget):
     """The playground's code, which `button` opens. It brings the playground's style sheet."""
 
-    _esm = _static("code.js")
-    _css = "\n".join([_static("playground.css"), *map(_shape_style, SHAPES)])
+    _esm = static("code.js", package=PACKAGE)
+    _css = "\n".join([static("playground.css", package=PACKAGE), *map(_shape_style, SHAPES)])
     text = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, board: ControlBoard) -> None:

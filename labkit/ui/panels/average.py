@@ -7,26 +7,26 @@ from time import process_time
 
 from labkit.charts import Chart
 from labkit.engine.step import Step
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 from labkit.ui.panels import by_layer, verdicts
 from labkit.ui.panels.curves import title_of
 from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import trail_of
 from labkit.ui.panels.timeline import needs_log
 
-MOST_ROWS = 2048
+MAX_ROWS = 2048
 SAMPLES = 24
 MAX_METRICS = 3
 
 
-def average(lab: Run) -> list[Chart]:
+def average(lab: RunView) -> list[Chart]:
     """The average lags at first. Once training only jitters, it should be smoother and better."""
     if lab.settings["average"] is None:
         raise NothingToShow("This lab keeps no average. Try lab.set(average=lk.Average(0.99)).")
     data, which = verdicts.held_out(lab)
     if data.rows is not None:
-        whole, data = len(data), verdicts.some_rows(data, MOST_ROWS)
-        which = f"{len(data):,} {which} rows" if whole > MOST_ROWS else which
+        whole, data = len(data), verdicts.some_rows(data, MAX_ROWS)
+        which = f"{len(data):,} {which} rows" if whole > MAX_ROWS else which
 
     def measure(step: Step | None = None) -> dict[str, dict[str, float]]:
         return {"raw": lab.evaluate(data, averaged=False), "averaged": lab.evaluate(data)}
@@ -37,7 +37,7 @@ def average(lab: Run) -> list[Chart]:
     found = trail.fill(lab, measure, process_time() - started)
     # A traced step is measured once it is done.
     found = {iteration + 1: value for iteration, value in found.items()} | {lab.iteration: now}
-    sampled = trail.sampled(lab, found, None, now)
+    sampled = trail.sampled(lab, found, None, now)  # type: ignore[arg-type]  # it reads no step
     charts = []
     for name in [name for name in now["raw"] if name != "penalty"][:MAX_METRICS]:
         curve = sampled.pick(partial(_metric, name))

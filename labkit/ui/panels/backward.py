@@ -14,7 +14,7 @@ from labkit.analysis.probes import layers
 from labkit.charts import Bars, Chart, Points, Rule
 from labkit.charts.marks import Mark
 from labkit.engine.step import Step
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 from labkit.ui.panels import by_layer
 from labkit.ui.panels.forward import NO_LAYERS
 from labkit.ui.panels.names import labelled
@@ -26,7 +26,7 @@ CLIPPING_SAMPLES = 128
 CLIPPING_WINDOWS = 8
 
 
-def gradients(lab: Run) -> list[Chart]:
+def gradients(lab: RunView) -> list[Chart]:
     """Layers should get gradients of like size. A slope over depth: they vanish or explode."""
     sampled = sample(lab, _gradient_norms, "gradients")
     step = sampled.step
@@ -44,7 +44,7 @@ def _gradient_norms(step: Step) -> dict[str, float]:
     return layer_norms(step, step.gradients)
 
 
-def activation_gradients(lab: Run) -> list[Chart]:
+def activation_gradients(lab: RunView) -> list[Chart]:
     """The signal that flows back from the loss: read upward, it should neither fade nor swell."""
     sampled = sample(lab, _signal_norms, "activation_gradients")
     if not sampled.now:
@@ -82,23 +82,25 @@ def joined(step: Step, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-class Bite(NamedTuple):
+class Clipping(NamedTuple):
     before: float
     after: float
-    bit: bool
+    clipped: bool
 
 
-def clipping(lab: Run) -> list[Chart]:
-    """Clipping should catch rare spikes. If it bites in most steps, it is only a lower rate."""
-    sampled = sample(lab, _bite, "clipped", limit=CLIPPING_SAMPLES)
+def clipping(lab: RunView) -> list[Chart]:
+    """Clipping should catch rare spikes. If it acts in most steps, it is only a lower rate."""
+    sampled = sample(lab, _clipping, "clipped", limit=CLIPPING_SAMPLES)
     x = np.array(sampled.iterations)
-    before, after, bit = map(np.array, zip(*sampled.values))
+    before, after, clipped = map(np.array, zip(*sampled.values))
     marks: list[Mark] = [
         *split_line(lab, x, before, label="before", color="blue", width=1),
         *split_line(lab, x, after, label="after", color="orange"),
     ]
     past = x <= lab.iteration
-    marks.append(Points(x[bit & past], before[bit & past], label="clipped", color="red", size=5))
+    marks.append(
+        Points(x[clipped & past], before[clipped & past], label="clipped", color="red", size=5)
+    )
     clip = lab.settings["clip"]
     if getattr(clip, "norm", None) and clip.per == "model":
         marks.append(Rule(y=clip.norm, label="limit"))
@@ -107,10 +109,10 @@ def clipping(lab: Run) -> list[Chart]:
 
     windows = min(CLIPPING_WINDOWS, len(x))
     seen, edges = np.histogram(x[past], windows, range=(0, lab.history.length + 1))
-    shares = 100 * np.histogram(x[bit & past], edges)[0] / seen.clip(min=1)
+    shares = 100 * np.histogram(x[clipped & past], edges)[0] / seen.clip(min=1)
     bars = Bars((edges[:-1] + edges[1:]) / 2, shares, width=0.9 * edges[1], color="red")
-    note = f"In {(bit & past).sum()} of the {past.sum()} steps looked at"
-    often = over_steps(lab, "How often it bites", bars, y="% of steps", y_range=(0, 100), note=note)
+    note = f"In {(clipped & past).sum()} of the {past.sum()} steps looked at"
+    often = over_steps(lab, "How often it clips", bars, y="% of steps", y_range=(0, 100), note=note)
 
     step = sampled.step
     series = {
@@ -120,11 +122,11 @@ def clipping(lab: Run) -> list[Chart]:
     return [norms, often, by_layer.per_layer("By layer", series, x="norm", note=when(lab, step))]
 
 
-def _bite(step: Step) -> Bite:
+def _clipping(step: Step) -> Clipping:
     before, after = step.gradients, step.clipped
     same = all(name in after and torch.equal(after[name], one) for name, one in before.items())
     size = total_norm(before)
-    return Bite(size, size if same else total_norm(after), not (same or math.isnan(size)))
+    return Clipping(size, size if same else total_norm(after), not (same or math.isnan(size)))
 
 
 def total_norm(tensors: Mapping[str, Tensor]) -> float:

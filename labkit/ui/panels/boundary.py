@@ -15,18 +15,18 @@ from labkit.data.data import Data
 from labkit.data.trees import map_tree
 from labkit.engine.losses import Loss
 from labkit.engine.step import Step
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 from labkit.ui.panels import verdicts
 from labkit.ui.panels.names import class_names, plane_names
 from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import is_training
 from labkit.ui.panels.verdicts import Verdict, is_plane, judged_heads, one_per_row, verdict_of
 
-MOST_DOTS = 400
+MAX_DOTS = 400
 GRID, GRID_LIVE = 96, 48
 
 
-def boundary(lab: Run) -> Chart:
+def boundary(lab: RunView) -> Chart:
     """Dots should lie on their own colour. A border that chases single dots is overfitting."""
     dots = {name: _dots(lab, data, name) for name, data in verdicts.readable_data(lab).items()}
     which = next(iter(dots))
@@ -72,13 +72,9 @@ def boundary(lab: Run) -> Chart:
     )
 
 
-def _dots(lab: Run, data: Data, which: str) -> tuple[Tensor, Verdict, Batch]:
+def _dots(lab: RunView, data: Data, which: str) -> tuple[Tensor, Verdict, Batch]:
     """Some rows as the data has them, their targets, and one batch as an example."""
     given: list[Batch] = []
-
-    def remember(batch: Batch) -> Batch:
-        given.append(batch._replace(x=map_tree(Tensor.clone, batch.x)))  # a stage may write to x
-        return batch
 
     def read(step: Step) -> Verdict:
         heads = judged_heads(lab, step)
@@ -88,9 +84,10 @@ def _dots(lab: Run, data: Data, which: str) -> tuple[Tensor, Verdict, Batch]:
         return verdict
 
     def enough() -> Iterator[Batch]:
-        for batch in verdicts.batches_of(lab, data, MOST_DOTS):
-            yield remember(batch)
-            if sum(len(one.x) for one in given) >= MOST_DOTS:
+        for batch in verdicts.batches_of(lab, data, MAX_DOTS):
+            given.append(batch._replace(x=map_tree(Tensor.clone, batch.x)))  # a stage may edit x
+            yield batch
+            if sum(len(one.x) for one in given) >= MAX_DOTS:
                 return
 
     parts = verdicts.forward_all(lab, enough(), read)
@@ -101,7 +98,7 @@ def _dots(lab: Run, data: Data, which: str) -> tuple[Tensor, Verdict, Batch]:
     return x, Verdict(parts[0].classes, *flat), given[0]
 
 
-def _scores_on_grid(lab: Run, across: list[float], up: list[float], example: Batch) -> Tensor:
+def _scores_on_grid(lab: RunView, across: list[float], up: list[float], example: Batch) -> Tensor:
     """At each cell: the value, or the probability of class 1 among two, or else the class."""
     side = GRID_LIVE if is_training(lab) else GRID
     centres = [torch.linspace(low, high, 2 * side + 1)[1::2] for low, high in (up, across)]

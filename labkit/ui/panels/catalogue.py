@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from labkit.charts import figure
 from labkit.engine.patterns import unknown
 from labkit.engine.stages import STAGES
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 from labkit.ui.panels import (
     average,
     backward,
@@ -28,20 +28,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def _has(trait: str) -> Callable[[Run], bool]:
+def _has(trait: str) -> Callable[[RunView], bool]:
     return lambda lab: trait in traits(lab)
 
 
-def _clips(lab: Run) -> bool:
+def _clips(lab: RunView) -> bool:
     return lab.settings["clip"] is not None or lab.stages["clip"] is not STAGES["clip"]
 
 
-def _remembers(lab: Run) -> bool:
+def _remembers(lab: RunView) -> bool:
     members = ((block, member) for block in lab.blocks for member in block.members[:1])
     return any(set(block.state_of(member)) - {"t"} for block, member in members)
 
 
-def _averages(lab: Run) -> bool:
+def _averages(lab: RunView) -> bool:
     return lab.settings["average"] is not None and "held out" in traits(lab)
 
 
@@ -94,7 +94,7 @@ def resolve(panel: PanelLike) -> Panel:
     return from_function(panel)
 
 
-def available(lab: Run) -> list[Panel]:
+def available(lab: RunView) -> list[Panel]:
     """The built-in panels that have something to show for this lab, in stage order.
 
     >>> from labkit.panels import PANELS, available
@@ -104,7 +104,7 @@ def available(lab: Run) -> list[Panel]:
     return [panel for panel in PANELS.values() if panel.applies(lab)]
 
 
-def plot(lab: Run, panel: PanelLike = "loss") -> Figure:
+def plot(lab: RunView, panel: PanelLike = "loss") -> Figure:
     """A panel as a matplotlib figure, under its hint. `lab.plot(panel)` calls this.
 
     >>> from labkit.panels import plot

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from labkit.charts import Chart, Line, Rule, figure
 from labkit.charts.marks import Mark
 from labkit.engine.formula import spell
-from labkit.engine.patterns import unknown
-from labkit.journal.view import Run
+from labkit.engine.patterns import as_list, unknown
+from labkit.journal.view import RunView, is_lab
 from labkit.ui.panels import curves
 from labkit.ui.panels.names import brief
 from labkit.ui.panels.timeline import edit_marks, split_line
@@ -17,7 +17,15 @@ from labkit.ui.panels.timeline import edit_marks, split_line
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_TELLING = ("updater", "batch_size", "regularization", "clip", "average", "loss_weights", "seed")
+_COMPARED_SETTINGS = (
+    "updater",
+    "batch_size",
+    "regularization",
+    "clip",
+    "average",
+    "loss_weights",
+    "seed",
+)
 
 
 def compare(
@@ -41,12 +49,14 @@ def compare(
 
 
 def overlay(
-    labs: Sequence[Run], labels: Sequence[str] | None = None, columns: Sequence[str] | None = None
+    labs: Sequence[RunView],
+    labels: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
 ) -> list[Chart]:
-    if not labs or not all(isinstance(lab, Run) for lab in labs):
+    if not labs or not all(is_lab(lab) for lab in labs):
         came = ", ".join(type(lab).__name__ for lab in labs) or "nothing"
         raise TypeError(f"compare takes labs, as in lk.compare(lab, fork), but got {came}.")
-    labels = _describe(labs) if labels is None else _listed(labels)
+    labels = _describe(labs) if labels is None else list(map(str, as_list(labels)))
     if len(labels) != len(labs):
         raise ValueError(f"compare got {len(labs)} labs and {len(labels)} labels. Give one each.")
     # The legend has one entry for each text.
@@ -54,17 +64,14 @@ def overlay(
         f"{text} ({n})" if labels.count(text) > 1 else text for n, text in enumerate(labels, 1)
     ]
     known = list(dict.fromkeys(column for lab in labs for column in _columns(lab)))
-    for column in known if columns is None else _listed(columns):
+    columns = known if columns is None else list(map(str, as_list(columns)))
+    for column in columns:
         if column not in (*known, "lr"):
             raise unknown("column", column, [*known, "lr"])
-    return [_chart(labs, labels, name) for name in (known if columns is None else _listed(columns))]
+    return [_chart(labs, labels, name) for name in columns]
 
 
-def _listed(given: Iterable[object]) -> list[str]:
-    return [given] if isinstance(given, str) else [str(item) for item in given]
-
-
-def _columns(lab: Run) -> list[str]:
+def _columns(lab: RunView) -> list[str]:
     names = curves.loss_columns(lab) + curves.metric_columns(lab)
     return [
         column
@@ -74,17 +81,17 @@ def _columns(lab: Run) -> list[str]:
     ]
 
 
-def _has(lab: Run, column: str) -> bool:
+def _has(lab: RunView, column: str) -> bool:
     return column in lab.history.names or column in lab.history.epoch_names
 
 
-def _describe(labs: Sequence[Run]) -> list[str]:
-    unnamed = [lab for lab in labs if not lab._label]
-    facts = [{name: brief(lab.settings[name]) for name in _TELLING} for lab in unnamed]
-    differing = [name for name in _TELLING if len({fact[name] for fact in facts}) > 1]
+def _describe(labs: Sequence[RunView]) -> list[str]:
+    unnamed = [lab for lab in labs if not lab.label]
+    facts = [{name: brief(lab.settings[name]) for name in _COMPARED_SETTINGS} for lab in unnamed]
+    differing = [name for name in _COMPARED_SETTINGS if len({fact[name] for fact in facts}) > 1]
     labels = []
     for number, lab in enumerate(labs, 1):
-        if lab._label:
+        if lab.label:
             labels.append(_fork_label(lab))
         elif differing:
             fact = facts[unnamed.index(lab)]
@@ -97,15 +104,15 @@ def _describe(labs: Sequence[Run]) -> list[str]:
     return labels
 
 
-def _fork_label(lab: Run) -> str:
-    label = str(lab._label)
+def _fork_label(lab: RunView) -> str:
+    label = str(lab.label)
     for name in ("updater", "regularization", "clip", "average"):
         if setting := lab.settings[name]:
             label = label.replace(f"{name}={spell(setting)}", brief(setting))
     return label
 
 
-def _chart(labs: Sequence[Run], labels: list[str], column: str) -> Chart:
+def _chart(labs: Sequence[RunView], labels: list[str], column: str) -> Chart:
     runs = [(color, lab) for color, lab in enumerate(labs) if _has(lab, column)]
     marks: list[Mark] = [Line([], [], label=labels[color], color=color) for color, _ in runs]
     shown = []
@@ -113,7 +120,7 @@ def _chart(labs: Sequence[Run], labels: list[str], column: str) -> Chart:
     for color, lab in reversed(runs):  # what forks share with the first lab keeps its colour
         if column not in lab.history.names:
             x, y = curves.each_epoch(lab, column)
-            gaps, dots = column != "val_loss", len(x) <= curves.MOST_DOTS
+            gaps, dots = column != "val_loss", len(x) <= curves.MAX_DOTS
             marks += split_line(lab, x, y, color=color, dots=dots, gaps=gaps)
         else:
             x, y = curves.each_step(lab, column) if column == "lr" else curves.trend(lab, column)
@@ -121,7 +128,7 @@ def _chart(labs: Sequence[Run], labels: list[str], column: str) -> Chart:
         shown.append(y)
         rules |= {(rule.x, rule.label): rule for rule in edit_marks(lab, color)}
     for rule in rules.values():
-        if any((lab._label or "").startswith(rule.label.split(";")[0].rstrip("…")) for lab in labs):
+        if any((lab.label or "").startswith(rule.label.split(";")[0].rstrip("…")) for lab in labs):
             rule.label = ""  # the fork's own changes, which the legend names
     name = column.removeprefix("val_")
     title = curves.title_of(name) + " on validation" * (name != column)

@@ -9,24 +9,24 @@ import numpy as np
 
 from labkit.charts import Chart, Line, Thinner
 from labkit.engine.patterns import name_of
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 from labkit.ui.panels.memory import cached
 from labkit.ui.panels.panel import NothingToShow
-from labkit.ui.panels.timeline import FADED, MOST_EDITS, needs_log, over_steps, split_line
+from labkit.ui.panels.timeline import FADED, MAX_EDITS, needs_log, over_steps, split_line
 
 Curve = tuple[np.ndarray, np.ndarray]
 POINTS = 600
 SPIKE = 10  # times the first loss
 TREND_WINDOWS = 30  # the trend looks this part of the run back
-MOST_DOTS = 40
+MAX_DOTS = 40
 
 
-def loss(lab: Run) -> list[Chart]:
+def loss(lab: RunView) -> list[Chart]:
     """The loss should fall. If validation turns up while training falls, the model overfits."""
     return [_chart(lab, name) for name in loss_columns(lab)]
 
 
-def metrics(lab: Run) -> list[Chart]:
+def metrics(lab: RunView) -> list[Chart]:
     """Judge by validation: a growing gap to training means that the model memorizes."""
     if names := metric_columns(lab):
         return [_chart(lab, name) for name in names]
@@ -35,7 +35,7 @@ def metrics(lab: Run) -> list[Chart]:
     raise NothingToShow("This lab has no metrics. Add some: lab.set(metrics=['accuracy']).")
 
 
-def rate(lab: Run) -> Chart:
+def rate(lab: RunView) -> Chart:
     """The rate that each step really used. The loss often drops where the rate does."""
     if lab.lr is None and not np.isfinite(lab.history.values("lr", future=True)).any():
         raise NothingToShow("This updater has no learning rate.")
@@ -49,11 +49,11 @@ def rate(lab: Run) -> Chart:
     return over_steps(lab, "Learning rate", marks, log_y=log, y_range=span, note=note)
 
 
-def has_metrics(lab: Run) -> bool:
+def has_metrics(lab: RunView) -> bool:
     return bool(_given_metrics(lab) or metric_columns(lab))
 
 
-def loss_columns(lab: Run) -> list[str]:
+def loss_columns(lab: RunView) -> list[str]:
     """The total, each output's loss where there are several, and the penalty."""
     parts = [name for name in lab.history.names if name.endswith("_loss") or name == "penalty"]
     # A metric may be called log_loss.
@@ -61,14 +61,14 @@ def loss_columns(lab: Run) -> list[str]:
     return ["loss", *(name for name in parts if not name.endswith(taken))]
 
 
-def metric_columns(lab: Run) -> list[str]:
-    """Those of the steps, and those that only an evaluation measures."""
+def metric_columns(lab: RunView) -> list[str]:
+    """The metrics of the steps, and those that only an evaluation measures."""
     evaluated = [name[4:] for name in lab.history.epoch_names if name.startswith("val_")]
     others = {"lr", *loss_columns(lab)}
     return [name for name in dict.fromkeys(lab.history.names + evaluated) if name not in others]
 
 
-def _given_metrics(lab: Run) -> list[object]:
+def _given_metrics(lab: RunView) -> list[object]:
     found: list[object] = []
     for given in map(lab.settings.get, ("metrics", "weighted_metrics")):
         for listed in given.values() if isinstance(given, Mapping) else [given]:
@@ -76,14 +76,14 @@ def _given_metrics(lab: Run) -> list[object]:
     return [metric for metric in found if metric is not None]
 
 
-def each_step(lab: Run, name: str) -> Curve:
+def each_step(lab: RunView, name: str) -> Curve:
     """A column of the whole recorded run, thinned so that its spikes survive."""
     values = lab.history.values(name, future=True)
     x, y = _thinner(lab, name).extremes(values, lab.history.revision)
     return x, y
 
 
-def trend(lab: Run, name: str) -> Curve:
+def trend(lab: RunView, name: str) -> Curve:
     """A column's moving mean. It looks only back, or an effect would precede its cause.
 
     The window is narrow at the start and after an edit, where curves are steep.
@@ -96,7 +96,7 @@ def trend(lab: Run, name: str) -> Curve:
     offsets = np.arange(-reach, 1)
     around = places[:, None] + offsets  # (points, window)
     near = y[around.clip(min=0)]
-    edits = [edit.iteration for edit in lab.history.edits[-MOST_EDITS:]]
+    edits = [edit.iteration for edit in lab.history.edits[-MAX_EDITS:]]
     cuts = np.concatenate([[0], np.searchsorted(x, edits)])
     since = places - cuts[np.searchsorted(cuts, places, side="right") - 1]
     counted = (-offsets <= since[:, None] // 2) & np.isfinite(near)
@@ -105,7 +105,7 @@ def trend(lab: Run, name: str) -> Curve:
     return x, np.where(np.isfinite(y), means, np.nan)
 
 
-def each_epoch(lab: Run, name: str) -> Curve:
+def each_epoch(lab: RunView, name: str) -> Curve:
     """A column of the epochs, placed at the steps where they ended."""
     history = lab.history
     values = history.epoch_values(name, future=True)
@@ -113,11 +113,11 @@ def each_epoch(lab: Run, name: str) -> Curve:
     return history.epoch_values("iteration", future=True)[rows], y
 
 
-def _thinner(lab: Run, name: str) -> Thinner:
+def _thinner(lab: RunView, name: str) -> Thinner:
     return cached(lab, ("curve", name), lambda: Thinner(points=POINTS))
 
 
-def _abandoned(lab: Run, name: str) -> list[Line]:
+def _abandoned(lab: RunView, name: str) -> list[Line]:
     line = partial(Line, label="abandoned", color="gray", opacity=FADED, width=1, gaps=True)
     return [
         line(future.iterations, future.columns[name])
@@ -126,7 +126,7 @@ def _abandoned(lab: Run, name: str) -> list[Line]:
     ]
 
 
-def _chart(lab: Run, name: str) -> Chart:
+def _chart(lab: RunView, name: str) -> Chart:
     history = lab.history
     if not history.length:
         return over_steps(lab, title_of(name), Line([], []), y_range=(0, 1), note="No steps yet")
@@ -147,7 +147,7 @@ def _chart(lab: Run, name: str) -> Chart:
             latest.append(f"training {'≈ ' * smoothed}{value:.3g}")
     if (column := f"val_{name}") in history.epoch_names and name != "penalty":
         x, y = each_epoch(lab, column)
-        dots = len(x) <= MOST_DOTS
+        dots = len(x) <= MAX_DOTS
         marks += split_line(lab, x, y, label="validation", color="orange", dots=dots, gaps=gaps)
         shown.append(y)
         latest += [f"validation {value:.3g}" for value in history.epoch_values(column)[-1:]]

@@ -16,7 +16,7 @@ from labkit.analysis.probes.layers import Layer, layers_of, norm
 from labkit.charts import Bars, Chart, Image, Points, Text
 from labkit.charts.marks import Mark
 from labkit.engine.step import Step
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 from labkit.ui.panels import by_layer
 from labkit.ui.panels.names import ending
 from labkit.ui.panels.panel import NothingToShow
@@ -24,9 +24,9 @@ from labkit.ui.panels.steps import sample, step_at_hand, when
 from labkit.ui.panels.timeline import needs_log, over_steps
 
 T = TypeVar("T")
-MOST_HISTORIES = 3
-MOST_MAPPED_LAYERS = 5
-MOST_MAPS = 16
+MAX_HISTORIES = 3
+MAX_MAPPED_LAYERS = 5
+MAX_MAPS = 16
 MAP_SIDE = 48
 NO_LAYERS = "No layer's output can be seen. In the model's forward, write h = lk.keep('h', h)."
 
@@ -38,10 +38,11 @@ class Summary(NamedTuple):
     histogram: by_layer.Histogram | None
 
 
-def activations(lab: Run) -> list[Chart]:
+def activations(lab: RunView) -> list[Chart]:
     """The standard deviation should stay level over layers, with few units dead or saturated."""
     step = step_at_hand(lab, "activations")
-    layers = seen_layers(step)
+    if not (layers := layers_of(step)):
+        raise NothingToShow(NO_LAYERS)
     names = [layer.label for layer in layers]
     means, stds = np.array([moments(layer.values) for layer in layers]).T
     log = needs_log(stds, ratio=50)
@@ -74,7 +75,7 @@ def _stuck(layers: list[Layer]) -> list[Chart]:
             names = [layers[row].label for row in rows]
             bars = partial(Bars, width=0.7, horizontal=True, color=color, label=label, names=names)
             marks.append(bars(rows, shares[rows]))
-    if len(layers) <= by_layer.MOST_RIDGES:
+    if len(layers) <= by_layer.MAX_RIDGES:
         texts = [f"{share:.0f}%" for share in shares]
         marks.append(Text(shares + 2, range(len(layers)), texts, align="left", size=10))
     worst = int(shares.argmax())
@@ -93,16 +94,16 @@ def _percent_stuck(layer: Layer) -> float:
     return 100 * (layer.dead_share() if layer.kind == "relu" else layer.saturated_share())
 
 
-def activation_history(lab: Run) -> list[Chart]:
+def activation_history(lab: RunView) -> list[Chart]:
     """Values should settle, and neither collapse to zero nor pile up at a limit."""
     sampled = sample(lab, _summaries, "activations")
     if not sampled.now:
         raise NothingToShow(NO_LAYERS)
     bounded = [name for name, now in sampled.now.items() if not math.isnan(now.stuck)]
-    chosen = evenly_spaced(bounded, MOST_HISTORIES)
-    chosen += evenly_spaced([name for name in sampled.now if name not in bounded], MOST_HISTORIES)
+    chosen = evenly_spaced(bounded, MAX_HISTORIES)
+    chosen += evenly_spaced([name for name in sampled.now if name not in bounded], MAX_HISTORIES)
     charts = []
-    for name in (name for name in sampled.now if name in chosen[:MOST_HISTORIES]):
+    for name in (name for name in sampled.now if name in chosen[:MAX_HISTORIES]):
         histograms = [one[name].histogram if name in one else None for one in sampled.values]
         edges, heights = by_layer.common_bins(histograms)
         marks = by_layer.heat_over_time(
@@ -120,9 +121,8 @@ def activation_history(lab: Run) -> list[Chart]:
     if bounded:
         stuck = sampled.pick(lambda one: {name: one[name].stuck for name in bounded if name in one})
         options: dict[str, Any] = {"log": False, "y": "%", "y_range": (0, 100), "scale": "density"}
-        colors = [list(sampled.now).index(name) for name in bounded]
-        if len(sampled.now) <= by_layer.MOST_LINES:  # a layer has one colour in all three charts
-            options["colors"] = colors
+        if len(sampled.now) <= by_layer.MAX_LINES:  # a layer has one colour in all three charts
+            options["colors"] = [list(sampled.now).index(name) for name in bounded]
         charts.append(by_layer.over_time(lab, "Dead or saturated", stuck, **options))
     return charts
 
@@ -138,7 +138,7 @@ def _summaries(step: Step) -> dict[str, Summary]:
     }
 
 
-def feature_maps(lab: Run) -> list[Chart]:
+def feature_maps(lab: RunView) -> list[Chart]:
     """Each tile is one channel's view of one sample. A tile that is always blank is dead."""
     step = step_at_hand(lab, "activations")
     layers = [layer for layer in layers_of(step) if has_maps(layer)]
@@ -148,7 +148,7 @@ def feature_maps(lab: Run) -> list[Chart]:
     inputs = step.inputs
     if isinstance(inputs, Tensor) and inputs.ndim == layers[0].values.ndim:
         charts.append(_maps("Input", inputs[0], f"{when(lab, step)}: its first sample", "gray"))
-    for layer in evenly_spaced(layers, MOST_MAPPED_LAYERS):
+    for layer in evenly_spaced(layers, MAX_MAPPED_LAYERS):
         shape = " × ".join(map(str, layer.values.shape[1:]))
         signed = bool((layer.values[0] < 0).any())
         charts.append(
@@ -166,8 +166,8 @@ def _maps(title: str, maps: Tensor, note: str, scale: str) -> Chart:
     maps = maps.detach().float().cpu()
     if maps.ndim == 2:
         return Chart(title, Image(maps, scale=scale), x="position", y="channel", note=note)
-    note += f", the first {MOST_MAPS}" * (len(maps) > MOST_MAPS)
-    maps = by_layer.shrunk(maps[:MOST_MAPS], MAP_SIDE)
+    note += f", the first {MAX_MAPS}" * (len(maps) > MAX_MAPS)
+    maps = by_layer.shrunk(maps[:MAX_MAPS], MAP_SIDE)
     maps = maps.repeat_interleave(times := max(1, 16 // max(maps.shape[1:])), 1)
     maps = maps.repeat_interleave(times, 2)  # so that the gap between small tiles is thin
     across = math.ceil(math.sqrt(len(maps)))
@@ -175,12 +175,6 @@ def _maps(title: str, maps: Tensor, note: str, scale: str) -> Chart:
     sheet = torch.cat([torch.cat(list(row), 1) for row in tiles.split(across)])[:-1, :-1]
 
     return Chart(title, Image(sheet, scale=scale), equal=True, axes=False, note=note)
-
-
-def seen_layers(step: Step) -> list[Layer]:
-    if layers := layers_of(step):
-        return layers
-    raise NothingToShow(NO_LAYERS)
 
 
 def moments(values: Tensor) -> tuple[float, float]:

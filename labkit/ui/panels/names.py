@@ -10,7 +10,7 @@ from labkit.analysis.probes.layers import label_of
 from labkit.engine.formula import Part, spell
 from labkit.engine.patterns import name_of
 from labkit.engine.step import Step
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 
 T = TypeVar("T")
 
@@ -22,25 +22,25 @@ def labelled(step: Step, by_name: Mapping[str, T]) -> dict[str, T]:
     return {label_of(name, modules.get(name)): value for name, value in shortened}
 
 
-def known_classes(lab: Run, output: str) -> list[str]:
+def known_classes(lab: RunView, output: str) -> list[str]:
     """What `data.classes` lists for this output, if anything."""
     names = getattr(lab.data, "classes", None)
     names = names.get(output) if isinstance(names, Mapping) else names
     return [] if names is None else [str(name) for name in names]
 
 
-def class_names(lab: Run, output: str, count: int) -> list[str]:
-    """The known ones if there are that many, and otherwise the numbers."""
+def class_names(lab: RunView, output: str, count: int) -> list[str]:
+    """The classes' names if that many are known, and otherwise their numbers."""
     names = known_classes(lab, output)
     return names if len(names) == count else [str(number) for number in range(count)]
 
 
-def feature_names(lab: Run, count: int) -> list[str] | None:
+def feature_names(lab: RunView, count: int) -> list[str] | None:
     names = getattr(lab.data, "features", None)
     return None if names is None or len(names) != count else [str(name) for name in names]
 
 
-def plane_names(lab: Run) -> list[str]:
+def plane_names(lab: RunView) -> list[str]:
     return feature_names(lab, 2) or ["input 0", "input 1"]
 
 
@@ -72,7 +72,3 @@ def ending(name: str, letters: int = 22) -> str:
     while len(parts) > 1 and len(".".join(parts)) > letters:
         del parts[0]
     return ".".join(parts)
-
-
-def shorten(text: str, letters: int) -> str:
-    return text if len(text) <= letters else text[: letters - 1] + "…"

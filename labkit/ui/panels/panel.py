@@ -5,13 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
-from labkit.charts.chart import Chart, as_charts
-from labkit.journal.view import Run
+from labkit.charts.chart import Chart, Charts, as_charts
+from labkit.journal.view import RunView
 
-
-Draw = Callable[[Run], Charts]
+Draw = Callable[[RunView], Charts]
 
 
 class NothingToShow(Exception):
@@ -36,14 +34,14 @@ class Panel:
     title: str = ""
     stage: str | None = None
     hint: str = ""
-    applies: Callable[[Run], object] = lambda lab: True
+    applies: Callable[[RunView], object] = lambda lab: True
 
     def __post_init__(self) -> None:
         if not callable(self.draw):
             raise TypeError("Panel takes a name, then a function of the lab that returns charts.")
         object.__setattr__(self, "title", self.title or self.name.replace("_", " ").capitalize())
 
-    def __call__(self, lab: Run) -> list[Chart]:
+    def __call__(self, lab: RunView) -> list[Chart]:
         try:
             return as_charts(self.draw(lab))
         except NothingToShow as reason:
@@ -57,7 +55,7 @@ PanelLike = Panel | str | Draw
 
 
 def from_function(
-    draw: Draw, stage: str | None = None, applies: Callable[[Run], object] = lambda lab: True
+    draw: Draw, stage: str | None = None, applies: Callable[[RunView], object] = lambda lab: True
 ) -> Panel:
     """A panel named after a function, with the first paragraph of its docstring as the hint."""
     name = getattr(draw, "__name__", type(draw).__name__).strip("<>")

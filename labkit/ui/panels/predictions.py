@@ -11,18 +11,18 @@ import torch
 
 from labkit.charts import Bars, Chart, Image, Line, Points, Rule
 from labkit.engine.step import Step
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 from labkit.ui.panels import verdicts
 from labkit.ui.panels.by_layer import rows_for
 from labkit.ui.panels.names import class_names, titled
 from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.verdicts import Verdict, judged_heads, verdict_of
 
-MOST_CLASSES = 30
-MOST_DOTS = 1500
+MAX_CLASSES = 30
+MAX_DOTS = 1500
 
 
-def confusion(lab: Run) -> list[Chart]:
+def confusion(lab: RunView) -> list[Chart]:
     """A good model fills only the diagonal. Any other cell is a pair that it mixes up."""
     found, rows = _judge(lab, classes=True)
     return [
@@ -32,16 +32,16 @@ def confusion(lab: Run) -> list[Chart]:
     ]
 
 
-def _confusion(lab: Run, name: str, verdict: Verdict, rows: str, outputs: Sized) -> list[Chart]:
+def _confusion(lab: RunView, name: str, verdict: Verdict, rows: str, outputs: Sized) -> list[Chart]:
     title, (classes, predicted, true, _) = titled("Confusion", name, outputs), verdict
     if not len(true):
         return [Chart(title, note="There is no finite prediction with a target.")]
     names = class_names(lab, name, classes)
     right = predicted == true
     note = f"{100 * float(right.double().mean()):.1f}% right on {rows}"
-    if classes > MOST_CLASSES:  # the commonest stay, and the rest become one
+    if classes > MAX_CLASSES:  # the commonest stay, and the rest become one
         common = true.bincount(minlength=classes).argsort(descending=True, stable=True)
-        common = common[: MOST_CLASSES - 1].sort().values
+        common = common[: MAX_CLASSES - 1].sort().values
         places = torch.full((classes,), len(common)).index_put((common,), torch.arange(len(common)))
         names = [*(names[number] for number in common.tolist()), "others"]
         predicted, true = places[predicted], places[true]
@@ -75,7 +75,7 @@ def _confusion(lab: Run, name: str, verdict: Verdict, rows: str, outputs: Sized)
     ]
 
 
-def predictions(lab: Run) -> list[Chart]:
+def predictions(lab: RunView) -> list[Chart]:
     """Dots should hug the diagonal. A bend in the errors is a pattern that the model missed."""
     found, rows = _judge(lab, classes=False)
     charts = []
@@ -89,7 +89,7 @@ def predictions(lab: Run) -> list[Chart]:
         errors, variance = predicted - true, float(true.var(correction=0))
         squared = float(errors.square().mean())
         fit = f"R² {1 - squared / variance:.3g} on" if variance else "On"
-        dots = torch.linspace(0, len(true) - 1, min(len(true), MOST_DOTS)).round().long()
+        dots = torch.linspace(0, len(true) - 1, min(len(true), MAX_DOTS)).round().long()
         ends = [float(true.min()), float(true.max())]
         points = partial(Points, size=5, opacity=0.6, color="blue")
         charts += [
@@ -113,8 +113,8 @@ def predictions(lab: Run) -> list[Chart]:
     return charts
 
 
-def _judge(lab: Run, classes: bool) -> tuple[dict[str, Verdict], str]:
-    """For each output of this kind, what counted in the held-out rows, flattened."""
+def _judge(lab: RunView, classes: bool) -> tuple[dict[str, Verdict], str]:
+    """Predict the held-out rows, and flatten what counts of each output of this kind."""
 
     def read(step: Step) -> dict[str, Verdict]:
         found: dict[str, Verdict] = {}

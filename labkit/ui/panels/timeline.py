@@ -11,16 +11,16 @@ from numpy.typing import ArrayLike
 from labkit.charts import Chart, Line, Rule
 from labkit.charts.colors import Color
 from labkit.charts.marks import Mark
-from labkit.journal.view import Run
-from labkit.ui.panels.names import shorten
+from labkit.charts.recipes import shorten
+from labkit.journal.view import RunView
 
 FADED = 0.3
-MOST_EDITS = 12
+MAX_EDITS = 12
 LABEL_LETTERS = 28
 
 
 def split_line(
-    lab: Run, x: np.ndarray, y: np.ndarray, *, label: str = "", opacity: float = 1, **style: Any
+    lab: RunView, x: np.ndarray, y: np.ndarray, *, label: str = "", opacity: float = 1, **style: Any
 ) -> list[Line]:
     """A curve up to the step where the lab stands, and faded from there on."""
     past = int(np.searchsorted(x, lab.iteration, side="right"))
@@ -31,7 +31,7 @@ def split_line(
     return lines
 
 
-def edit_marks(lab: Run, color: Color | None = None) -> list[Rule]:
+def edit_marks(lab: RunView, color: Color | None = None) -> list[Rule]:
     return [
         Rule(
             x=edit.iteration,
@@ -39,11 +39,11 @@ def edit_marks(lab: Run, color: Color | None = None) -> list[Rule]:
             color=color,
             opacity=1 if edit.iteration <= lab.iteration else FADED,
         )
-        for edit in lab.history.edits[-MOST_EDITS:]
+        for edit in lab.history.edits[-MAX_EDITS:]
     ]
 
 
-def over_steps(lab: Run, title: str, *marks: Mark | Sequence[Mark], **options: Any) -> Chart:
+def over_steps(lab: RunView, title: str, *marks: Mark | Sequence[Mark], **options: Any) -> Chart:
     """A chart of the whole recorded run. After a rewind, a solid rule shows where the lab is."""
     length = lab.history.length
     here = [Rule(x=lab.iteration, dashed=False, color="ink")] * (lab.iteration < length)

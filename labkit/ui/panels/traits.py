@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
-
 from labkit.analysis.probes.layers import layers_of
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 from labkit.ui.panels import verdicts
 from labkit.ui.panels.forward import has_maps
 from labkit.ui.panels.losses import has_positions
@@ -13,7 +11,7 @@ from labkit.ui.panels.memory import cached
 from labkit.ui.panels.verdicts import is_plane, one_per_row
 
 
-def traits(lab: Run) -> set[str]:
+def traits(lab: RunView) -> set[str]:
     """What a lab has, read off one step, and again only after a new loss, stage or layer."""
     made_of = id(lab.settings["loss"]), tuple(lab.stages), tuple(map(type, lab.model.modules()))
     known: dict[object, set[str]] = cached(lab, "traits", dict)
@@ -27,9 +25,8 @@ def traits(lab: Run) -> set[str]:
     return known[made_of]
 
 
-def _read(lab: Run) -> set[str]:
-    step = copy.copy(lab.peek())
-    step.details.pairs = {}
+def _read(lab: RunView) -> set[str]:
+    step = lab.peek()
     heads = verdicts.judged_heads(lab, step)
     data = lab.data
     readable = data is not None and (data.validation is not None or verdicts.can_read(data))

@@ -8,10 +8,10 @@ from functools import partial
 
 from torch import Tensor
 
-from labkit.analysis.probes.layers import update_ratios
+from labkit.analysis.probes.layers import matrices, update_ratios
 from labkit.charts import Bars, Chart, Rule, Zone
 from labkit.engine.step import Step
-from labkit.journal.view import Run
+from labkit.journal.view import RunView
 from labkit.ui.panels import by_layer
 from labkit.ui.panels.backward import joined, layer_norms, total_norm
 from labkit.ui.panels.forward import moments
@@ -20,11 +20,11 @@ from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import sample, when
 
 HEALTHY_RATIOS = (1e-4, 1e-2)
-MOST_STATES = 3
+MAX_STATES = 3
 PART_COLORS = {"gradient": "blue", "penalty": "pink", "update": "orange", "decay": "green"}
 
 
-def sizes(lab: Run) -> list[Chart]:
+def sizes(lab: RunView) -> list[Chart]:
     """A penalty competes with the gradient, and decay with the update. Neither should win."""
     sampled = sample(lab, _part_norms, "decayed")
     colors = [PART_COLORS[part] for part in sampled.now]
@@ -53,7 +53,7 @@ def _part_norms(step: Step) -> dict[str, dict[str, float]]:
     return {part: norms for part, norms in parts.items() if part in always or any(norms.values())}
 
 
-def updater_state(lab: Run) -> list[Chart]:
+def updater_state(lab: RunView) -> list[Chart]:
     """What the updater remembers. It should follow the gradient's size, a little behind it."""
     sampled = sample(lab, _state_sizes, "updater_state")
     states = _states(sampled.step)
@@ -63,7 +63,7 @@ def updater_state(lab: Run) -> list[Chart]:
         by_layer.distributions(
             f"State: {name}", joined(sampled.step, states[name]), sizes=True, color=color
         )
-        for name, color in zip(list(states)[:MOST_STATES], ("blue", "orange", "green"))
+        for name, color in zip(list(states)[:MAX_STATES], ("blue", "orange", "green"))
     ]
     return [*charts, by_layer.over_time(lab, "Over time", sampled, y="root mean square", log=True)]
 
@@ -85,7 +85,7 @@ def _state_sizes(step: Step) -> dict[str, float]:
     }
 
 
-def blocks(lab: Run) -> list[Chart]:
+def blocks(lab: RunView) -> list[Chart]:
     """Parameters that share an updater form a block. Check that each is where you meant it."""
     found = lab.blocks
     if not found:
@@ -127,7 +127,7 @@ def blocks(lab: Run) -> list[Chart]:
     ]
 
 
-def weights(lab: Run) -> list[Chart]:
+def weights(lab: RunView) -> list[Chart]:
     """Weights should move away from their start and then level off. Decay holds them back."""
     sampled = sample(lab, _weight_stds, "changes")
     now = _weights(sampled.step, dict(lab.model.named_parameters()))
@@ -140,7 +140,7 @@ def weights(lab: Run) -> list[Chart]:
 def _weights(step: Step, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The weights by layer, without the biases, unless the model has nothing else."""
     real = {name: one for name, one in parameters.items() if one.numel()}
-    return labelled(step, {name: one for name, one in real.items() if one.ndim > 1} or real)
+    return labelled(step, {name: real[name] for name in matrices(real)})
 
 
 def _weight_stds(step: Step) -> dict[str, float]:
@@ -149,7 +149,7 @@ def _weight_stds(step: Step) -> dict[str, float]:
     return {name: moments(values)[1] for name, values in _weights(step, before).items()}
 
 
-def update_ratio(lab: Run) -> list[Chart]:
+def update_ratio(lab: RunView) -> list[Chart]:
     """A step should change a layer by about a thousandth. Far more or less: change the rate."""
     sampled = sample(lab, _ratios, "changes")
     ratios = sampled.now

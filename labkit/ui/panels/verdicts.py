@@ -17,8 +17,7 @@ from labkit.data.trees import leaves
 from labkit.engine.losses import Loss
 from labkit.engine.step import Step
 from labkit.engine.values import align
-from labkit.journal.view import Run
-from labkit.runtime.evaluation import _cursor, looking
+from labkit.journal.view import RunView, batches_in, forward_all, heads_of
 from labkit.runtime.objective import Head
 from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import PATIENCE, is_training
@@ -39,9 +38,9 @@ class Verdict(NamedTuple):
     counted: Tensor
 
 
-def judged_heads(lab: Run, step: Step) -> list[Head]:
+def judged_heads(lab: RunView, step: Step) -> list[Head]:
     """The outputs that have a loss against a target."""
-    return [head for head in lab._engine.objective.heads(step) if isinstance(head.loss, Loss)]
+    return [head for head in heads_of(lab, step) if isinstance(head.loss, Loss)]
 
 
 def verdict_of(head: Head, step: Step) -> Verdict | None:
@@ -73,7 +72,7 @@ def threshold(loss: Loss) -> float:
     return 0.5 if loss.scores == "probabilities" else 0.0
 
 
-def held_out(lab: Run) -> tuple[Data, str]:
+def held_out(lab: RunView) -> tuple[Data, str]:
     """The validation data, or else the training data, and which of the two it is."""
     if lab.data is None:
         raise NothingToShow("This lab has no data.")
@@ -84,7 +83,7 @@ def held_out(lab: Run) -> tuple[Data, str]:
     return lab.data, "training"
 
 
-def readable_data(lab: Run) -> dict[str, Data]:
+def readable_data(lab: RunView) -> dict[str, Data]:
     """The training and the validation data, as far as they exist and can be read ahead."""
     data, which = held_out(lab)
     training = {"training": lab.data} if lab.data is not None and can_read(lab.data) else {}
@@ -106,12 +105,12 @@ def some_rows(data: Data, limit: int) -> Data:
     return part
 
 
-def batches_of(lab: Run, data: Data, limit: int) -> Iterable[Batch]:
-    for batch in _cursor(lab._trainer, some_rows(data, limit)).every_batch():
+def batches_of(lab: RunView, data: Data, limit: int) -> Iterable[Batch]:
+    for batch in batches_in(lab, some_rows(data, limit)):
         yield from pieces_of(lab, batch)
 
 
-def pieces_of(lab: Run, batch: Batch) -> Iterable[Batch]:
+def pieces_of(lab: RunView, batch: Batch) -> Iterable[Batch]:
     """No more rows at once than the lab's `micro_batch`."""
     rows, size = count_rows(batch.y, batch.x), lab.settings["micro_batch"]
     if size is None or rows <= size:
@@ -120,24 +119,8 @@ def pieces_of(lab: Run, batch: Batch) -> Iterable[Batch]:
     return (Batch(*(take_rows(part, span, rows) for part in batch)) for span in spans)
 
 
-def forward_all(lab: Run, batches: Iterable[Batch], read: Callable[[Step], T]) -> list[T]:
-    """`read(step)` for each batch, run as an evaluation runs it, up to the loss stage."""
-    trainer, results = lab._trainer, []
-    with lab._reading(), looking(trainer, averaged=True):
-        plan = trainer.plan[: trainer.names.index("loss")]
-        for batch in batches:
-            step = trainer.engine.new_step(
-                trainer.iteration, trainer.epoch, iter([batch]).__next__, False
-            )
-            for name, stage in plan:
-                stage(step)
-                step.stage = name
-            results.append(read(step))
-    return results
-
-
 def survey(
-    lab: Run, data: Data, which: str, read: Callable[[Step], T], limit: int = MOST_ROWS
+    lab: RunView, data: Data, which: str, read: Callable[[Step], T], limit: int = MOST_ROWS
 ) -> tuple[list[T], str]:
     """`read(step)` over as much of the data as there is time for, and how much that was."""
     live = is_training(lab)
@@ -158,7 +141,7 @@ def survey(
     return results, f"{rows:,}{out_of} {which} rows"
 
 
-def in_own_units(lab: Run, output: str, verdict: Verdict) -> dict[str, Verdict]:
+def in_own_units(lab: RunView, output: str, verdict: Verdict) -> dict[str, Verdict]:
     """The verdict by target name, with a table's numeric targets scaled back to their units."""
     encoding = lab.data._table.encoding if lab.data and lab.data._table else None
     if encoding is None or encoding.classes or verdict.classes or output != "output":

@@ -10,8 +10,7 @@ import ipywidgets
 from ipywidgets import Widget
 
 from labkit.charts import Chart
-from labkit.journal.stepping import FRAME_SECONDS
-from labkit.journal.view import Run
+from labkit.journal.view import FRAME_SECONDS, RunControl
 from labkit.ui.widgets.canvas import Canvas
 from labkit.ui.widgets.commands import Commands
 from labkit.ui.widgets.notebook import CAPTION, Slot, describe, running_cell, view
@@ -69,7 +68,7 @@ class Board(ipywidgets.VBox):
     _open: ClassVar[list["Board"]] = []
     _working: ClassVar[bool] = False  # a panel may call the lab, which then calls its observers
 
-    def __init__(self, lab: Run) -> None:
+    def __init__(self, lab: RunControl) -> None:
         super().__init__()
         self.add_class("lk-board")
         self.lab, self.closed = lab, False
@@ -82,13 +81,13 @@ class Board(ipywidgets.VBox):
         self._picture_charts: list[Chart] = []
         self._cell = running_cell()
         Board._open.append(self)
-        lab._observers.append(self._changed)
+        self._subscription = lab.subscribe(self._changed)
         self._close_earlier_runs()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
-    def do(self, command: Callable[[Run], object], key: Hashable = None) -> None:
+    def do(self, command: Callable[[RunControl], object], key: Hashable = None) -> None:
         """Queue `command(lab)`, from any thread. An error in it is shown on the board."""
         self._commands.put(lambda: self._run(command), key)
 
@@ -103,11 +102,11 @@ class Board(ipywidgets.VBox):
         self._jobs.append(Job(work, period=period, wanted=wanted))
         return self._jobs[-1]
 
-    def attach(self, lab: Run) -> None:
+    def attach(self, lab: RunControl) -> None:
         """Follow another lab from now on."""
-        self.lab._observers.remove(self._changed)
+        self._subscription.remove()
         self.lab = lab
-        lab._observers.append(self._changed)
+        self._subscription = lab.subscribe(self._changed)
         self.refresh()
 
     def refresh(self) -> None:
@@ -129,7 +128,7 @@ class Board(ipywidgets.VBox):
             return
         self.closed = True
         Board._open.remove(self)
-        self.lab._observers.remove(self._changed)
+        self._subscription.remove()
         self._commands.clear()
         self._jobs.clear()
         self._wait(None)
@@ -163,7 +162,7 @@ class Board(ipywidgets.VBox):
                 if board.lab.playing and all(other.lab is not board.lab for other in Board._open):
                     board.lab.pause()
 
-    def _run(self, command: Callable[[Run], object]) -> None:
+    def _run(self, command: Callable[[RunControl], object]) -> None:
         if self.closed:
             return
         self.message = ""
@@ -194,7 +193,7 @@ class Board(ipywidgets.VBox):
             self._wait(None)
             if perf_counter() > self._picture_due:
                 self._picture()
-        elif not self._wait(self._settle, FRAME_SECONDS / 2) and not self.lab._fitting:
+        elif not self._wait(self._settle, FRAME_SECONDS / 2) and self.lab.status != "fitting":
             self._settle()
 
     def _settle(self) -> None:

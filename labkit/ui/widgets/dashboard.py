@@ -7,7 +7,7 @@ import ipywidgets
 
 from labkit.analysis.probes.diagnosis import alerts
 from labkit.engine.patterns import as_list
-from labkit.journal.view import Run
+from labkit.journal.view import RunControl
 from labkit.ui.panels import catalogue
 from labkit.ui.panels.panel import Panel, PanelLike
 from labkit.ui.widgets.board import Board, notice, set_class, set_shown, styled
@@ -33,7 +33,7 @@ class Dashboard(Board):
 
     def __init__(
         self,
-        lab: Run,
+        lab: RunControl,
         panels: PanelLike | Iterable[PanelLike] | None = None,
         controls: str | Iterable[str] | None = None,
     ) -> None:
@@ -42,7 +42,7 @@ class Dashboard(Board):
         settings, parts = _choose_controls(controls)
         super().__init__(lab)
         self.panels, self.controls = chosen, controls
-        self.forks: list[Run] = []
+        self.forks: list[RunControl] = []
         self._fork_board: Dashboard | None = None
         self._tabs: dict[str, ipywidgets.Button] = {}
         self._extra: PanelView | None = None
@@ -59,7 +59,7 @@ class Dashboard(Board):
         strip = self._strip = StageStrip(self, self._show_stage) if "stages" in parts else None
         # A canvas brings the style sheet, so there is always one.
         shown = curve_panels(lab) if chosen is None else chosen
-        self.views = [PanelView(self, panel) for panel in shown or [None]]
+        self.views = [PanelView(self, panel) for panel in shown] or [PanelView(self, None)]
         children.append(styled(ipywidgets.HBox(self.views), "lk-panels"))
         notices = Notices(self, alerts if "findings" in parts else None)
         children += [notices, strip, strip.produced] if strip else [notices]
@@ -105,7 +105,7 @@ class Dashboard(Board):
         self._tab_row.children = [self._tabs[name] for name in {**panels, **self._tabs}]
 
     def _toggle(self, name: str) -> None:
-        def toggle(lab: Run) -> None:
+        def toggle(lab: RunControl) -> None:
             shown = getattr(self._extra and self._extra.panel, "name", None)
             self.select(None if name == shown else name)
             if self._strip:
@@ -117,7 +117,7 @@ class Dashboard(Board):
         if self._extra is not None:
             self.select(next((panel for panel in self._others() if panel.stage == stage), None))
 
-    def _fork(self, lab: Run) -> None:
+    def _fork(self, lab: RunControl) -> None:
         """Fork the lab, name the fork in the notebook, and show its dashboard under this one."""
         lab.pause()
         fork = lab.fork()

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from labkit.charts import Chart
-from labkit.journal.view import Run
+from labkit.journal.view import RunControl
 from labkit.ui.panels.catalogue import resolve
 from labkit.ui.panels.panel import Panel
 from labkit.ui.widgets.notebook import Slot, describe, shell, view
@@ -14,10 +14,10 @@ from labkit.ui.widgets.notebook import Slot, describe, shell, view
 if TYPE_CHECKING:
     from labkit.ui.widgets.board import Board
 
-PATIENCE = 0.3  # seconds; a fit that ends sooner goes straight to its picture
+LIVE_AFTER_SECONDS = 0.3  # a fit that ends sooner goes straight to its picture
 
 
-def curve_panels(lab: Run) -> list[Panel]:
+def curve_panels(lab: RunControl) -> list[Panel]:
     """The loss curves, and those of the metrics if the lab has any."""
     measured = lab.settings["metrics"] or lab.settings["weighted_metrics"]
     return [resolve(name) for name in ("loss", "metrics")[: 1 + bool(measured)]]
@@ -28,7 +28,7 @@ class _Curves:
 
     current: "_Curves | None" = None
 
-    def __init__(self, lab: Run) -> None:
+    def __init__(self, lab: RunControl) -> None:
         self.lab, self.started = lab, perf_counter()
         self.board: Board | None = None
         self.charts: list[Chart] = []
@@ -38,7 +38,7 @@ class _Curves:
             shell().events.register("post_run_cell", self.finish)
 
     def go_live(self) -> None:
-        if self.board is None and perf_counter() - self.started > PATIENCE:
+        if self.board is None and perf_counter() - self.started > LIVE_AFTER_SECONDS:
             from labkit.ui.widgets.progress import Progress
 
             self.board = Progress(self.lab, curve_panels(self.lab))
@@ -63,20 +63,20 @@ class _Curves:
 
 
 @contextlib.contextmanager
-def live_fit(lab: Run) -> Iterator[None]:
+def live_fit(lab: RunControl) -> Iterator[None]:
     """Show the lab's curves while the body runs. They become a picture when the cell ends."""
     earlier = _Curves.current
     if earlier and earlier.lab is not lab:
-        if earlier.lab._fitting:  # a fit inside another lab's callback
+        if earlier.lab.status == "fitting":  # a fit inside another lab's callback
             yield
             return
         earlier.finish()
     curves = _Curves.current = _Curves.current or _Curves(lab)
-    lab._observers.append(curves.go_live)
+    subscription = lab.subscribe(curves.go_live)
     try:
         yield
     finally:
-        lab._observers.remove(curves.go_live)
+        subscription.remove()
         curves.remember()
         if not shell():
             curves.finish()

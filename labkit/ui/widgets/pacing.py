@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from time import perf_counter
 
-from labkit.journal.stepping import FRAME_SECONDS
+from labkit.journal.view import FRAME_SECONDS
 
 SHARE = 0.1  # of the kernel's time, for all displays together
 

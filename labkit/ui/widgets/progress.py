@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import ipywidgets
 
-from labkit.journal.view import Run
+from labkit.journal.view import RunControl
 from labkit.ui.panels.panel import Panel
 from labkit.ui.widgets.board import Board, styled
 from labkit.ui.widgets.transport import METRICS_SECONDS, latest_metrics
@@ -12,7 +12,7 @@ from labkit.ui.widgets.views import PanelView
 
 
 class Progress(Board):
-    def __init__(self, lab: Run, panels: Sequence[Panel]) -> None:
+    def __init__(self, lab: RunControl, panels: Sequence[Panel]) -> None:
         super().__init__(lab)
         self._step = ipywidgets.HTML()
         self._metrics = styled(ipywidgets.HTML(), "lk-status")

@@ -16,7 +16,7 @@ from labkit.engine.formula import BUILT_IN
 from labkit.engine.regularizers import L1, L2, Regularizer, WeightDecay
 from labkit.engine.schedules import Scheduled
 from labkit.engine.updater import Elementwise, Updater
-from labkit.journal.view import Run
+from labkit.journal.view import RunControl
 from labkit.ui.widgets.board import Board, discard, styled
 
 UPDATERS = {name: kind for name, kind in BUILT_IN.items() if Elementwise in kind.__mro__}
@@ -26,6 +26,7 @@ SETTINGS = ("lr", "updater", "momentum", "batch_size", *REGULARIZERS, "clip", "l
 COEFFICIENTS = (0, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1)
 LIMITS = (0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 100)
 LOSS_WEIGHTS = (0, 0.001, 0.01, 0.03, 0.1, 0.3, 0.5, 1, 2, 3, 10, 30, 100)
+SIZES = tuple(2**power for power in range(11))
 MOMENTA = (0, 0.5, 0.8, 0.9, 0.95, 0.99)
 SCHEDULED = "schedule"
 Option = str | float | None  # what a dropdown can show
@@ -38,8 +39,8 @@ class Control:
         self,
         board: Board,
         widget: ipywidgets.Widget,
-        read: Callable[[Run], object],
-        write: Callable[[Run, Any], None],
+        read: Callable[[RunControl], object],
+        write: Callable[[RunControl, Any], None],
     ) -> None:
         self.board, self.read, self.write = board, read, write
         self.widget = styled(widget, "lk-setting")
@@ -57,13 +58,13 @@ class Control:
                     self._show(value)
             finally:
                 self._showing = None
-        self.widget.disabled = value is None or self.board.lab._fitting
+        self.widget.disabled = value is None or self.board.lab.status == "fitting"
 
     def _show(self, value: Any) -> None:
         raise NotImplementedError
 
     def _chosen(self, change: Bunch) -> None:
-        def write(lab: Run) -> None:
+        def write(lab: RunControl) -> None:
             self._shown = ()  # if the lab refuses, the widget goes back
             if change.new != self.read(lab):
                 self.write(lab, change.new)
@@ -80,7 +81,7 @@ class Rate(Control):
         slider.description = "learning rate"
         super().__init__(board, slider, lambda lab: lab.lr, self._set)
 
-    def _set(self, lab: Run, rate: float) -> None:
+    def _set(self, lab: RunControl, rate: float) -> None:
         lab.set(lr=float(f"{rate:.2g}"))  # what the slider's read-out says
 
     def _show(self, rate: float | None) -> None:
@@ -100,8 +101,8 @@ class Choice(Control):
         board: Board,
         label: str,
         values: Iterable[Option],
-        read: Callable[[Run], object],
-        write: Callable[[Run, Any], None],
+        read: Callable[[RunControl], object],
+        write: Callable[[RunControl, Any], None],
         zero: str = "off",
     ) -> None:
         self.values, self.zero = list(values), zero
@@ -109,7 +110,7 @@ class Choice(Control):
 
     def _show(self, value: Option) -> None:
         if isinstance(value, int | float) and value not in self.values:
-            self.values = sorted([*self.values, value])
+            self.values = sorted([*self.values, value])  # type: ignore[type-var]
         values = self.values if value in self.values else [*self.values, value]
         self.widget.options = [(self._label(one), one) for one in values]
         self.widget.index = values.index(value)
@@ -135,7 +136,7 @@ class Settings(ipywidgets.HBox):
         self._weighted = "loss_weights" in names
         self._weights: dict[str, Control] = {}
         self._weights_for: object = None
-        self._left: dict[str, dict[str, Updater]] = {}  # earlier updaters, to come back to
+        self._earlier: dict[str, dict[str, Updater]] = {}  # updaters to come back to
         board.keep_fresh(self._refresh)
 
     def _make(self, name: str) -> Control:
@@ -147,7 +148,7 @@ class Settings(ipywidgets.HBox):
         if name == "momentum":
             return choice(name, MOMENTA, _momentum, _set_momentum, zero="0")
         if name == "batch_size":
-            return choice("batch size", [2**power for power in range(11)], _size, _set_size)
+            return choice("batch size", SIZES, _size, lambda lab, size: lab.set(batch_size=size))
         if name == "clip":
             return choice(name, LIMITS, _limit, _set_limit)
         label, kind = REGULARIZERS[name]
@@ -175,16 +176,16 @@ class Settings(ipywidgets.HBox):
             label = name if ipywidgets.__version__ >= "8" else html.escape(name)
             self._weights[name] = Choice(self.board, f"{label} weight", LOSS_WEIGHTS, read, write)
 
-    def _updater(self, lab: Run) -> str:
+    def _updater(self, lab: RunControl) -> str:
         name = " + ".join(dict.fromkeys(updater.name for updater in _updaters(lab).values()))
         if isinstance(control := self.controls["updater"], Choice) and name not in control.values:
             control.values.append(name)
         return name
 
-    def _set_updater(self, lab: Run, name: str) -> None:
+    def _set_updater(self, lab: RunControl, name: str) -> None:
         """Change the rule and keep the rates, so that one thing changes at a time."""
-        updaters = self._left[self._updater(lab)] = _updaters(lab)
-        earlier = self._left.get(name, {})
+        updaters = self._earlier[self._updater(lab)] = _updaters(lab)
+        earlier = self._earlier.get(name, {})
         changed = {}
         for pattern, updater in updaters.items():
             new = earlier.get(pattern) or UPDATERS[name]()
@@ -196,16 +197,16 @@ def _plain(value: Scheduled) -> Option:
     return SCHEDULED if callable(value) else value
 
 
-def _updaters(lab: Run) -> dict[str, Updater]:
+def _updaters(lab: RunControl) -> dict[str, Updater]:
     given = lab.settings["updater"]
     return dict(given) if isinstance(given, Mapping) else {"*": given}
 
 
-def _set_updaters(lab: Run, updaters: dict[str, Updater]) -> None:
+def _set_updaters(lab: RunControl, updaters: dict[str, Updater]) -> None:
     lab.set(updater=updaters if isinstance(lab.settings["updater"], Mapping) else updaters["*"])
 
 
-def _momentum(lab: Run) -> Option:
+def _momentum(lab: RunControl) -> Option:
     """The first updater's momentum, which for Adam is its first beta."""
     for updater in _updaters(lab).values():
         options = updater.options
@@ -214,7 +215,7 @@ def _momentum(lab: Run) -> Option:
     return None
 
 
-def _set_momentum(lab: Run, value: float) -> None:
+def _set_momentum(lab: RunControl, value: float) -> None:
     def changed(updater: Updater) -> Updater:
         if "momentum" in updater.options:
             return updater.replace(momentum=value)
@@ -225,20 +226,16 @@ def _set_momentum(lab: Run, value: float) -> None:
     _set_updaters(lab, {pattern: changed(one) for pattern, one in _updaters(lab).items()})
 
 
-def _size(lab: Run) -> int | None:
+def _size(lab: RunControl) -> int | None:
     return None if lab.data is None or lab.data.x is None else lab.settings["batch_size"]
 
 
-def _set_size(lab: Run, size: int) -> None:
-    lab.set(batch_size=size)
-
-
-def _coefficient(kind: type[Regularizer], lab: Run) -> Option:
+def _coefficient(kind: type[Regularizer], lab: RunControl) -> Option:
     parts = [part for part in lab.settings["regularization"] if type(part) is kind]
     return _plain(parts[0].coefficient) if parts else 0
 
 
-def _set_coefficient(kind: type[Regularizer], lab: Run, value: float) -> None:
+def _set_coefficient(kind: type[Regularizer], lab: RunControl, value: float) -> None:
     """Change the first regularizer of its kind, on the parameters that it was given."""
     parts = list(lab.settings["regularization"])
     place = next((place for place, part in enumerate(parts) if type(part) is kind), None)
@@ -249,12 +246,12 @@ def _set_coefficient(kind: type[Regularizer], lab: Run, value: float) -> None:
     lab.set(regularization=[part for part in parts if part != kind(0)])
 
 
-def _limit(lab: Run) -> Option:
+def _limit(lab: RunControl) -> Option:
     clip = lab.settings["clip"]
     return 0 if clip is None else (clip.norm or clip.value) if type(clip) is Clip else "normalize"
 
 
-def _set_limit(lab: Run, limit: float) -> None:
+def _set_limit(lab: RunControl, limit: float) -> None:
     clip = lab.settings["clip"]
     if not limit or type(clip) is not Clip:
         lab.set(clip=Clip(norm=limit) if limit else None)
@@ -262,7 +259,7 @@ def _set_limit(lab: Run, limit: float) -> None:
         lab.set(clip=Clip(value=limit) if clip.value else Clip(norm=limit, per=clip.per))
 
 
-def _outputs(lab: Run) -> list[str]:
+def _outputs(lab: RunControl) -> list[str]:
     """The names of the lab's losses. Only a step can tell those of one loss for all outputs."""
     if isinstance(loss := lab.settings["loss"], Mapping):
         return [name for name in loss if loss[name] is not None]
@@ -272,7 +269,7 @@ def _outputs(lab: Run) -> list[str]:
         return []
 
 
-def _weights(outputs: list[str], lab: Run) -> dict[str, Scheduled | None]:
+def _weights(outputs: list[str], lab: RunControl) -> dict[str, Scheduled | None]:
     given = lab.settings["loss_weights"]
     if isinstance(given, list | tuple):  # by position among all outputs, with a loss or not
         loss = lab.settings["loss"]
@@ -282,11 +279,11 @@ def _weights(outputs: list[str], lab: Run) -> dict[str, Scheduled | None]:
     return dict(given) if isinstance(given, Mapping) else dict.fromkeys(outputs, given)
 
 
-def _weight(outputs: list[str], name: str, lab: Run) -> Option:
+def _weight(outputs: list[str], name: str, lab: RunControl) -> Option:
     weight = _weights(outputs, lab).get(name)
     return 1 if weight is None else _plain(weight)
 
 
-def _set_weight(outputs: list[str], name: str, lab: Run, value: float) -> None:
+def _set_weight(outputs: list[str], name: str, lab: RunControl, value: float) -> None:
     weights = {key: weight for key, weight in _weights(outputs, lab).items() if weight is not None}
     lab.set(loss_weights={**weights, name: value})

@@ -50,7 +50,7 @@ class StageStrip(ipywidgets.HBox):
             self._build(stages)
         current = None if lab.current is None else lab.current.stage
         reached = stages.index(current) if current in stages else -1
-        state = (stages, reached, self.chosen, lab._fitting)
+        state = (stages, reached, self.chosen, lab.status == "fitting")
         if state == self._state:
             return
         self._state = state
@@ -59,7 +59,7 @@ class StageStrip(ipywidgets.HBox):
                 set_class(button, "lk-done", place < reached)
                 set_class(button, "lk-current", place == reached)
                 set_class(button, "lk-chosen", stage == self.chosen)
-                button.disabled = lab._fitting
+                button.disabled = lab.status == "fitting"
         set_shown(self.produced, self.chosen is not None)
 
     def _explain(self) -> None:

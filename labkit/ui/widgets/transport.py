@@ -9,18 +9,18 @@ import ipywidgets
 import traitlets
 
 from labkit.analysis.probes.findings import Finding
-from labkit.journal.view import Run
+from labkit.journal.view import RunControl
 from labkit.ui.widgets.board import Board, notice, set_shown, styled
 from labkit.ui.widgets.canvas import static
 from labkit.ui.widgets.notebook import describe
 
 METRICS_SECONDS = 0.5  # numbers that change faster cannot be read
-MOST_EDITS = 100
-MOST_FINDINGS = 3
+MAX_EDITS = 100
+MAX_FINDINGS = 3
 FIT_HINT = "fit is running, so the controls are off. The kernel's stop button (■) pauses it."
 
 
-def latest_metrics(lab: Run) -> str:
+def latest_metrics(lab: RunControl) -> str:
     """The epoch, the latest loss and the latest validation metrics, as HTML."""
     history = lab.history
     shown = {"epoch": f"{lab.epoch:,}"}
@@ -42,7 +42,7 @@ class Transport(ipywidgets.HBox):
         self,
         board: Board,
         *,
-        fork: Callable[[Run], object] | None = None,
+        fork: Callable[[RunControl], object] | None = None,
         omit: Collection[str] = (),
     ) -> None:
         self.board = board
@@ -66,7 +66,7 @@ class Transport(ipywidgets.HBox):
         board.keep_fresh(self._refresh)
         board.keep_fresh(self._count, period=METRICS_SECONDS)
 
-    def _press(self, name: str, command: Callable[[Run], object]) -> None:
+    def _press(self, name: str, command: Callable[[RunControl], object]) -> None:
         if name == "Pause":
             self.board.lab.pause()  # safe on any thread, and sooner than the queue
         self.board.do(command)
@@ -79,13 +79,13 @@ class Transport(ipywidgets.HBox):
             "Back": lab.iteration > 0 or lab.current is not None,
         }
         for name, button in self.buttons.items():
-            button.disabled = lab._fitting or not usable.get(name, True)
+            button.disabled = lab.status == "fitting" or not usable.get(name, True)
 
     def _count(self) -> None:
         self.status.value = latest_metrics(self.board.lab)
 
 
-def _back(lab: Run) -> None:
+def _back(lab: RunControl) -> None:
     """Rewind to the start of the open step, or else of the one before."""
     lab.pause()
     lab.rewind(lab.iteration if lab.current is not None else max(0, lab.iteration - 1))
@@ -94,11 +94,11 @@ def _back(lab: Run) -> None:
 def go_to(board: Board, step: float) -> None:
     """Queue a rewind to the recorded step that is nearest to `step`."""
 
-    def rewind(lab: Run) -> None:
+    def rewind(lab: RunControl) -> None:
         lab.pause()
         lab.rewind(min(max(round(step), 0), lab.history.length))
 
-    if not board.lab._fitting:
+    if board.lab.status != "fitting":
         board.do(rewind, key="rewind")
 
 
@@ -122,8 +122,8 @@ class Timeline(anywidget.AnyWidget):
         self.run = {
             "step": lab.iteration,
             "length": max(lab.history.length, lab.iteration),
-            "edits": [[edit.iteration, edit.label] for edit in lab.history.edits[-MOST_EDITS:]],
-            "disabled": lab._fitting,
+            "edits": [[edit.iteration, edit.label] for edit in lab.history.edits[-MAX_EDITS:]],
+            "disabled": lab.status == "fitting",
         }
 
 
@@ -131,7 +131,7 @@ class Notices(ipywidgets.HTML):
     """What a command answered, why Play stopped, and the findings of `alerts(lab)` if given."""
 
     def __init__(
-        self, board: Board, alerts: Callable[[Run], Sequence[Finding]] | None = None
+        self, board: Board, alerts: Callable[[RunControl], Sequence[Finding]] | None = None
     ) -> None:
         super().__init__()
         self.board, self.alerts, self.findings = board, alerts, ""
@@ -145,7 +145,7 @@ class Notices(ipywidgets.HTML):
         self._diagnosed = lab.history.revision, lab.iteration
         found = self.alerts(lab) if self.alerts else []
         self.findings = "".join(
-            notice(finding.message, "finding", finding.code) for finding in found[:MOST_FINDINGS]
+            notice(finding.message, "finding", finding.code) for finding in found[:MAX_FINDINGS]
         )
         self._refresh()  # its own job may have had its turn already
 
@@ -154,7 +154,7 @@ class Notices(ipywidgets.HTML):
         revision, iteration = self._diagnosed
         if revision != lab.history.revision or iteration > lab.iteration:
             self.findings = ""  # they were about a future that has been left
-        hint = notice(FIT_HINT) if lab._fitting else ""
+        hint = notice(FIT_HINT) if lab.status == "fitting" else ""
         error = notice(describe(lab.error), "error", "Training stopped.") if lab.error else ""
         self.value = hint + error + self.board.message + self.findings
         set_shown(self, bool(self.value))
