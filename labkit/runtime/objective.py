@@ -130,6 +130,7 @@ class Objective:
         self, settings: Settings, device: torch.device, dtype: torch.dtype, warn_once: WarnOnce
     ) -> None:
         self.settings, self.device, self.dtype, self.warn_once = settings, device, dtype, warn_once
+        self.trial: Callable[[], AbstractContextManager[object]] = nullcontext
         if settings.reduction not in REDUCTIONS:
             raise unknown("reduction", settings.reduction, REDUCTIONS)
         given = settings.loss
@@ -149,7 +150,6 @@ class Objective:
         self._targeted = [name for name in self.names if name not in self.terms] or [BARE]
         self._heads: dict[tuple[str, ...], list[Head]] = {}
         self.training_batches: Callable[[], Iterable[Batch]] = list  # for "balanced" to count
-        self.trial: Callable[[], AbstractContextManager[object]] = nullcontext
         self.balanced: dict[tuple[str, str], dict[int, float]] = {}
 
     def by_output(self, value: object, like: Mapping[str, object] | None = None) -> dict[str, Any]:

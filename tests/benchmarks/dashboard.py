@@ -21,7 +21,7 @@ import time
 import torch
 from torch import nn
 import labkit as lk
-from labkit.journal.run import Runner
+from labkit.session import Session
 
 def build(**settings):
     torch.manual_seed(0)
@@ -32,12 +32,12 @@ def build(**settings):
     return lk.Lab(model, data, loss="crossentropy", metrics=["accuracy"], **settings)
 
 in_loop = 0.0
-def timed_loop(*arguments, loop=Runner.train, **options):
+def timed_loop(*arguments, loop=Session._burst, **options):
     global in_loop
     start = time.perf_counter()
     loop(*arguments, **options)
     in_loop += time.perf_counter() - start
-Runner.train = timed_loop
+Session._burst = timed_loop
 
 def clocks(lab):
     return lab.iteration, time.perf_counter(), in_loop

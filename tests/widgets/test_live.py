@@ -12,7 +12,8 @@ CELLS = {
     "loop": "for turn in range(3):\n    lab.fit(steps=2)\n    print(turn)",
     "two labs": "lab.fit(steps=2); plain_lab().fit(steps=2)",
     "slow": "lab.every(lambda lab: time.sleep(0.1), steps=1); lab.fit(steps=8)",
-    "count": "from tests.helpers import open_widgets; print(len(open_widgets()), lab._session.subscribers)",
+    "count": "from tests.helpers import open_widgets\n"
+    "print(len(open_widgets()), lab._session.subscribers)",
     "quiet": "lab.fit(steps=1, progress=False)",
     "failing": "lab.fit(steps=2, until=lambda step: 1 / 0)",
     "dashboard": "lab",

@@ -178,7 +178,7 @@ class Case:
 
     @cached_property
     def now(self) -> Reading:
-        return Reading(self, box.present)
+        return Reading(self, self.box.present)
 
     @property
     def start(self) -> Reading | None:
@@ -222,7 +222,7 @@ class Case:
     @cached_property
     def pool(self) -> list[Batch]:
         """The batches that trials train on."""
-        return box.batches(TRIAL_STEPS)
+        return self.box.batches(TRIAL_STEPS)
 
     @property
     def in_phases(self) -> bool:
@@ -240,7 +240,7 @@ class Case:
         """Train a little from there, with the rate times `factor` and these settings."""
         key = (reading.iteration, factor, *changes)
         if key not in self._trials:
-            box.restore(reading.state, **changes)
+            self.box.restore(reading.state, **changes)
             self._trials[key] = self._try(reading.iteration, factor)
         return self._trials[key]
 
@@ -254,8 +254,8 @@ class Case:
         if iteration == self.iteration:
             return self.now
         if iteration not in self._readings:
-            box.restore(box.present)
-            state = box.state_at(iteration)
+            self.box.restore(self.box.present)
+            state = self.box.state_at(iteration)
             self._readings[iteration] = None if state is None else Reading(self, state)
         return self._readings[iteration]
 

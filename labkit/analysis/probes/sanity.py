@@ -67,7 +67,7 @@ def overfit_batch(lab: RunView, *, rows: int = 8, steps: int = 300) -> OneBatch:
         step = box.forward(batch)
         floor, first = _min_loss(box, step), data_loss(step).item()
         # A first loss far above that of zero outputs would make the goal too easy.
-        goal = floor + (min(first, _loss_of_zeros(step)) - floor) / 50
+        goal = floor + (min(first, _loss_of_zeros(box, step)) - floor) / 50
         curves = []
         for rate in RATES:
             box.restore(
@@ -91,7 +91,7 @@ def _memorize(box: Sandbox, batch: Batch, steps: int, goal: float) -> list[float
     return losses
 
 
-def _loss_of_zeros(step: Step) -> float:
+def _loss_of_zeros(box: Sandbox, step: Step) -> float:
     return (
         _with_outputs(box, step, lambda loss, output: loss(torch.zeros_like(output)).item())
         or math.inf

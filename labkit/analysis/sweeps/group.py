@@ -12,7 +12,7 @@ from torch import Tensor
 from labkit.analysis.sweeps.audit import TOLERANCE, Audit
 from labkit.analysis.sweeps.feeds import Feeds
 from labkit.analysis.sweeps.stack import Measured, Stack, Tensors, Unsuited
-from labkit.analysis.sweeps.tallies import Numbers, Tallies, as_numbers
+from labkit.analysis.sweeps.tallies import Tallies, as_numbers
 from labkit.analysis.sweeps.trial import Trial
 from labkit.analysis.sweeps.updates import PerRun, StackedUpdates, shared_options
 from labkit.data.streams import Streams
@@ -38,7 +38,7 @@ class Group:
 
         self.iteration = self.epoch = 0
         self.whole = True  # false while a step is half done
-        self.steps: dict[str, list[Numbers]] = {}  # by column and step, a value for each run
+        self.steps: dict[str, list[np.ndarray]] = {}  # by column and step, a value for each run
 
         rates = [math.nan if parts.rate is None else parts.rate for parts in self.all_parts]
         self._rates = PerRun(rates, self.stack.parameters)
@@ -86,7 +86,7 @@ class Group:
         metrics = self.tallies.add(measured, self._weights_as_numbers(), penalty)
         row = {"loss": as_numbers(loss), **metrics, "lr": self._rates.numbers(*moment)}
         for name, values in row.items():
-            self.steps.setdefault(name, []).append(values)
+            self.steps.setdefault(name, []).append(np.asarray(values))
         self.iteration += 1
         if ended := self.feeds.advance():
             self._close_epoch()
