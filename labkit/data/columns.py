@@ -19,7 +19,7 @@ Place = Callable[[int], str]  # names the row that has this label in a column's 
 
 MAX_CATEGORIES = 1000
 SAMPLE = 2000  # cells that are enough to tell what a column is meant to hold
-FEW_TEXTS = 20  # up to so many different texts are categories, even if no two rows share one
+FEW = 20  # up to so many different texts are categories, even if no two rows share one
 ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|index|idx|row|key|no|nr|number)\W*$|^unnamed|^#$)|[a-z]I[Dd]$"
 )
@@ -185,7 +185,7 @@ def check_text(column: pd.Series, place: Place) -> None:
     values = sum(bool(styles[word]) for word in words)
     bare = sum(any(not unit for _, unit in styles[word]) for word in words)
     few_strays = bare > len(words) / 2 and sum(not style for style in styles.values()) <= 5
-    if few_strays or len(styles) > FEW_TEXTS and values >= 0.9 * len(words):
+    if few_strays or len(styles) > FEW and values >= 0.9 * len(words):
         raise ValueError(
             f"{_not_numbers(column, place)} Fix it or leave the cell empty; or, if these are "
             f"categories, say categorical=[{column.name!r}]."
@@ -197,13 +197,11 @@ def looks_like_ids(column: pd.Series) -> bool:
     present = column.dropna()
     distinct = present.nunique()
     if is_text(column):
-        return distinct > FEW_TEXTS and distinct > len(present) / 2
+        return distinct > FEW and distinct > len(present) / 2
     if column.dtype.kind not in "iuf" or distinct < 3 or (present % 1 != 0).any():
         return False
     if distinct < len(present):
-        return distinct > max(FEW_TEXTS, len(present) / 3) and bool(
-            ID_NAME.search(str(column.name))
-        )
+        return distinct > max(FEW, len(present) / 3) and bool(ID_NAME.search(str(column.name)))
     stride = float(np.median(np.diff(np.sort(present.to_numpy(dtype=np.float64)))))
     counts_rows = float(present.max()) - float(present.min()) < 1.1 * distinct * stride
     return (counts_rows and distinct >= 10) or bool(ID_NAME.search(str(column.name)))

@@ -37,16 +37,14 @@ def penalty_dominates(case: Case) -> Iterator[Finding]:
         )
         chart = Chart("Gradients", Bars(["data", "penalty"], [data, pull]), y="norm")
     elif reading := next((r for r in (origin, case.now) if _is_held_back(case, r)), None):
-        own, unregularized = case.trial(reading), case.trial(reading, regularization=())
+        own, without = case.trial(reading), case.trial(reading, regularization=())
         message = (
             f"The regularization shrinks the weights faster than the data shapes them. With it, "
             f"{TRIAL_STEPS} steps from step {reading.iteration} end with {own.outcome} before any "
-            f"penalty; without it, with {unregularized.outcome}."
+            f"penalty; without it, with {without.outcome}."
         )
-        chart = case.chart(
-            "Trials", own.line("as it is"), unregularized.line("without regularization")
-        )
-        evidence |= {"with": own.final, "without": unregularized.final}
+        chart = case.chart("Trials", own.line("as it is"), without.line("without regularization"))
+        evidence |= {"with": own.final, "without": without.final}
     else:
         return
     advice = "Make the coefficient smaller. If the weights have shrunk away, rewind first."
@@ -59,22 +57,20 @@ def penalty_dominates(case: Case) -> Iterator[Finding]:
 def _is_held_back(case: Case, reading: Reading) -> bool:
     if not case.experiments:
         return False
-    own, unregularized = case.trial(reading), case.trial(reading, regularization=())
-    if not unregularized.weights:
+    own, without = case.trial(reading), case.trial(reading, regularization=())
+    if not without.weights:
         return False
     long = case.iteration - reading.iteration > TRIAL_STEPS
     reached = min(own.final, case.now.loss) if long else own.final
     level = min(own.losses[0], case.scale) if case.constants else own.losses[0]
-    sizes = [_growth(reading, weights) for weights in (own.weights, unregularized.weights)]
-    better_without = (
-        reached - unregularized.final > case.scale / 10
-        and level - reached < (level - unregularized.final) / 2
-    )
+    sizes = [_growth(reading, weights) for weights in (own.weights, without.weights)]
+    better_without = reached - without.final > case.scale / 10
+    better_without &= level - reached < (level - without.final) / 2
     growth = _growth(reading, case.now.weights) if long else sizes[0]
-    weights_collapsed = (
+    collapsed = (
         growth < 0.25 and sizes[0] < 0.7 * sizes[1] and not level - reached > case.scale / 20
     )
-    return weights_collapsed or (better_without and not 0.9 * sizes[1] < sizes[0] < 10)
+    return collapsed or (better_without and not 0.9 * sizes[1] < sizes[0] < 10)
 
 
 def _growth(before: Reading, weights: dict[str, Tensor]) -> float:

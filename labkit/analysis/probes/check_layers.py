@@ -19,7 +19,7 @@ from labkit.engine.clipping import Clip
 VANISHED, EXPLODED = 1e-3, 300  # for `Reading.gains`, which in a healthy network lie near 1
 MIN_SAMPLES = 16  # on fewer, a healthy unit may be off by chance
 
-LayerCheck = Callable[[Case, Reading, bool], Finding | None]  # the flag is `severe_only`
+LayerCheck = Callable[[Case, Reading, bool], Finding | None]  # the flag asks for a severe case only
 
 
 def at_start_and_now(find: LayerCheck) -> Callable[[Case], Iterator[Finding]]:
@@ -44,7 +44,7 @@ def at_start_and_now(find: LayerCheck) -> Callable[[Case], Iterator[Finding]]:
 
 
 @at_start_and_now
-def identical_units(case: Case, reading: Reading, severe_only: bool) -> Finding | None:
+def identical_units(case: Case, reading: Reading, severe: bool) -> Finding | None:
     """Find units with equal weights. Zeros get a trial, as training may tell them apart."""
     modules, last = dict(case.box.model.named_modules()), list(reading.gains)[-1:]
     for name, weight in reading.weights.items():
@@ -83,15 +83,15 @@ def _copies(weight: Tensor, either: bool) -> float:
 
 
 @at_start_and_now
-def dead_units(case: Case, reading: Reading, severe_only: bool) -> Finding | None:
+def dead_units(case: Case, reading: Reading, severe: bool) -> Finding | None:
     """Find units that are always off, beyond the half of a layer that may be so by chance."""
     layers = [u for u in reading.listener.units.values() if u.kind in OFF_BELOW]
     layers = [u for u in layers if u.count >= MIN_SAMPLES * len(u.peaks)]
-    severe_only = severe_only and not (killed_by_rate(case) and reading is case.now)
+    severe = severe and not (killed_by_rate(case) and reading is case.now)
 
     def is_dead(units: Units) -> bool:
         limit = min(0.5 + 1.25 / math.sqrt(len(units.peaks)), 0.99)
-        return units.dead > max(limit, 0.9 if severe_only else 0.6)
+        return units.dead > max(limit, 0.9 if severe else 0.6)
 
     if (units := next(filter(is_dead, layers), None)) is None:
         return None
@@ -119,12 +119,10 @@ def killed_by_rate(case: Case) -> bool:
 
 
 @at_start_and_now
-def saturated_units(case: Case, reading: Reading, severe_only: bool) -> Finding | None:
+def saturated_units(case: Case, reading: Reading, severe: bool) -> Finding | None:
     """Find units in their flat ends. Training drives a tanh there, so later more is allowed."""
     layers = [u for u in reading.listener.units.values() if u.kind in FLAT_BEYOND and u.hidden]
-    limit = (
-        0.95 if severe_only else 0.7 if reading.skill() > 0.1 and reading is not case.start else 0.5
-    )
+    limit = 0.95 if severe else 0.7 if reading.skill() > 0.1 and reading is not case.start else 0.5
     if (units := next((each for each in layers if each.saturated > limit), None)) is None:
         return None
     message = (
@@ -143,9 +141,9 @@ def saturated_units(case: Case, reading: Reading, severe_only: bool) -> Finding 
 
 
 @at_start_and_now
-def vanishing_gradients(case: Case, reading: Reading, severe_only: bool) -> Finding | None:
+def vanishing_gradients(case: Case, reading: Reading, severe: bool) -> Finding | None:
     gains = reading.gains
-    if severe_only or len(gains) < 2:
+    if severe or len(gains) < 2:
         return None
     start = case.start or reading
     if any(not weight.any() for weight in start.weights.values() if weight.ndim > 1):
@@ -164,11 +162,11 @@ def vanishing_gradients(case: Case, reading: Reading, severe_only: bool) -> Find
 
 
 @at_start_and_now
-def exploding_gradients(case: Case, reading: Reading, severe_only: bool) -> Finding | None:
+def exploding_gradients(case: Case, reading: Reading, severe: bool) -> Finding | None:
     """Find gradients that grow with depth. A large last layer shows as the initial loss."""
     gains = {name: math.inf if math.isnan(g) else g for name, g in reading.gains.items()}
     if (
-        severe_only
+        severe
         or len(gains) < 2
         or not all(x.isfinite().all() for x in leaves(reading.steps[0].inputs))
     ):

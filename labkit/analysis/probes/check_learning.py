@@ -123,9 +123,8 @@ def _learns_by_heart(case: Case, fit: Fit) -> bool:
 def _held_out_trial(case: Case, fit: Fit) -> tuple[bool, float]:
     """Train afresh with Adam: do rows that are held out gain, and how much do the others?"""
     box, name, split = case.box, fit.name, len(case.pool) * 3 // 4
-    training, held_out = (
-        (case.pool, fit.held_out) if fit.held_out else (case.pool[:split], case.pool[split:])
-    )
+    training = case.pool if fit.held_out else case.pool[:split]
+    held_out = fit.held_out or case.pool[split:]
     box.restore((case.start or case.now).state | {"updater": {}}, updater=Adam(3e-3))
     with torch.no_grad():
         steps = [box.forward(batch) for batch in held_out]

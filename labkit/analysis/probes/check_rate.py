@@ -79,10 +79,8 @@ def _better_at_lower_rates(case: Case, reading: Reading, blew_up: bool) -> dict[
     beaten = min(reached, own.final) - best.final > CLEAR_GAP * case.scale
     beaten &= level - reached < share * (level - best.final)
     diverged = blew_up or (spiked and reached > level - 0.1 * abs(level))
-    stable_at_lower = best.peak < _blow_up_limit(case, first) and best.final <= first + 0.05 * abs(
-        first
-    )
-    return {1.0: own, **lower} if beaten or (diverged and stable_at_lower) else {}
+    stable = best.peak < _blow_up_limit(case, first) and best.final <= first + 0.05 * abs(first)
+    return {1.0: own, **lower} if beaten or (diverged and stable) else {}
 
 
 def _lower_rates(case: Case, reading: Reading) -> dict[float, Trial]:
@@ -111,11 +109,7 @@ def lr_too_low(case: Case) -> Iterator[Finding]:
     """Find a rate at which the weights hardly move, while a far higher one does far more."""
     if case.lr is None or case.doing_well or case.in_phases or not math.isfinite(case.now.loss):
         return
-    if (
-        finding := _slower_than_higher_rates(case)
-        if case.experiments and case.lr
-        else _standing_still(case)
-    ):
+    if finding := _too_slow(case) if case.experiments and case.lr else _standing_still(case):
         yield finding
 
 
@@ -130,7 +124,7 @@ def _standing_still(case: Case) -> Finding | None:
     return _too_low(message, case.chart("Loss", Line(case.recorded)), {"moved": moved}, {})
 
 
-def _slower_than_higher_rates(case: Case) -> Finding | None:
+def _too_slow(case: Case) -> Finding | None:
     origin, now, lr = case.origin, case.now, case.lr or 0
     own, done = case.trial(origin), case.iteration - origin.iteration
     peak = max([own.rate, *case.rates[origin.iteration :]])
@@ -141,9 +135,8 @@ def _slower_than_higher_rates(case: Case) -> Finding | None:
     if not 0 < ratio < (1e-3 if had_time else 1.5e-4):
         return None
     min_power = max(2, math.ceil(math.log10(3e-4 / ratio)))
-    trials = {
-        10.0**power: case.trial(origin, 10.0**power) for power in range(min_power, min_power + 3)
-    }
+    factors = [10.0**power for power in range(min_power, min_power + 3)]
+    trials = {factor: case.trial(origin, factor) for factor in factors}
     factor = min(trials, key=lambda each: trials[each].final)
     gain = own.losses[0] - trials[factor].final
     pace = (own.losses[0] - own.losses[-1]) / TRIAL_STEPS

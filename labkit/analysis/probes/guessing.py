@@ -55,11 +55,9 @@ def counted(head: Head, steps: Sequence[Step]) -> tuple[Tensor, Tensor, Tensor] 
     outputs, targets, weights = (torch.cat(each).cpu() for each in zip(*parts))
     unmasked = weights.reshape(len(weights), -1).any(1)
     targets = targets.where(weights != 0, 0)
-    return (
-        (outputs[unmasked].double(), targets[unmasked], weights[unmasked].double())
-        if unmasked.any()
-        else None
-    )
+    if not unmasked.any():
+        return None
+    return outputs[unmasked].double(), targets[unmasked], weights[unmasked].double()
 
 
 def class_totals(labels: Tensor, weights: Tensor, classes: int) -> Tensor:

@@ -224,16 +224,10 @@ class _Search:
                 legal = self.legal[::slots][done]
                 _gold_actions(self.gold, self.sentences[done], self.step, legal)
             self.final_states[self.sentences[done]] = self.states[::slots][done]
-            unfinished_slots = np.flatnonzero((~done).repeat(slots))
+            rows = np.flatnonzero((~done).repeat(slots))
             self.sentences, self.scores = self.sentences[~done], self.scores[~done]
-            self.states, self.legal = (
-                self.states.take(unfinished_slots, axis=0),
-                self.legal[unfinished_slots],
-            )
-            self.features, self.node_ids = (
-                self.features[unfinished_slots],
-                self.node_ids[unfinished_slots],
-            )
+            self.states, self.legal = self.states.take(rows, axis=0), self.legal[rows]
+            self.features, self.node_ids = self.features[rows], self.node_ids[rows]
 
     def result(self) -> Beam:
         slots = max(part.paths.shape[1] for part in self.segments)

@@ -117,11 +117,9 @@ class Race(Showable, Plottable):
         edge = np.abs(surface.bounds).max()
         for label, lab in labs.items():
             rows = _record(lab)  # (points, 3): x, y and the loss
-            diverged = ~np.isfinite(rows).all(axis=1) | (
-                np.abs(rows[:, :2]).max(axis=1) > FAR * edge
-            )
-            if diverged.any() or lab.iteration < steps:
-                self.diverged[label] = int(diverged.argmax()) if diverged.any() else len(rows)
+            lost = ~np.isfinite(rows).all(axis=1) | (np.abs(rows[:, :2]).max(axis=1) > FAR * edge)
+            if lost.any() or lab.iteration < steps:
+                self.diverged[label] = int(lost.argmax()) if lost.any() else len(rows)
                 rows = rows[: self.diverged[label]]
             self.paths[label], self.losses[label] = rows[:, :2], rows[:, 2]
         self._tell_boards()
@@ -189,16 +187,14 @@ class Race(Showable, Plottable):
             marks.append(Line(losses[: step + 1], label=name, color=color))
             counted += list(losses[:1] if label in self.diverged else losses)
         low, high, first = min(counted), max(counted), counted[0]
-        log, margin = low >= 0 and first > 0, (high - low or 1) / 20
+        log, pad = low >= 0 and first > 0, (high - low or 1) / 20
         return Chart(
             "Loss",
             marks,
             x="step",
             log_y=log,
             x_range=(0, self.steps),
-            y_range=(max(low / 2, first * 1e-9), 2 * high)
-            if log
-            else (low - margin, high + margin),
+            y_range=(max(low / 2, first * 1e-9), 2 * high) if log else (low - pad, high + pad),
             width=1,
             height=1.75,
         )

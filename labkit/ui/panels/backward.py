@@ -98,9 +98,8 @@ def clipping(lab: Run) -> list[Chart]:
         *split_line(lab, x, after, label="after", color="orange"),
     ]
     past = x <= lab.iteration
-    marks.append(
-        Points(x[clipped & past], before[clipped & past], label="clipped", color="red", size=5)
-    )
+    clipped &= past
+    marks.append(Points(x[clipped], before[clipped], label="clipped", color="red", size=5))
     clip = lab.settings["clip"]
     if getattr(clip, "norm", None) and clip.per == "model":
         marks.append(Rule(y=clip.norm, label="limit"))
@@ -109,9 +108,9 @@ def clipping(lab: Run) -> list[Chart]:
 
     windows = min(CLIPPING_WINDOWS, len(x))
     seen, edges = np.histogram(x[past], windows, range=(0, lab.history.length + 1))
-    shares = 100 * np.histogram(x[clipped & past], edges)[0] / seen.clip(min=1)
+    shares = 100 * np.histogram(x[clipped], edges)[0] / seen.clip(min=1)
     bars = Bars((edges[:-1] + edges[1:]) / 2, shares, width=0.9 * edges[1], color="red")
-    note = f"In {(clipped & past).sum()} of the {past.sum()} steps looked at"
+    note = f"In {clipped.sum()} of the {past.sum()} steps looked at"
     often = over_steps(lab, "How often it clips", bars, y="% of steps", y_range=(0, 100), note=note)
 
     step = sampled.step

@@ -17,15 +17,7 @@ from labkit.ui.panels.timeline import edit_marks, split_line
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_COMPARED_SETTINGS = (
-    "updater",
-    "batch_size",
-    "regularization",
-    "clip",
-    "average",
-    "loss_weights",
-    "seed",
-)
+_SETTINGS = ("updater", "batch_size", "regularization", "clip", "average", "loss_weights", "seed")
 
 
 def compare(
@@ -85,8 +77,8 @@ def _has(lab: Run, column: str) -> bool:
 
 def _describe(labs: Sequence[Run]) -> list[str]:
     unnamed = [lab for lab in labs if not lab._label]
-    facts = [{name: brief(lab.settings[name]) for name in _COMPARED_SETTINGS} for lab in unnamed]
-    differing = [name for name in _COMPARED_SETTINGS if len({fact[name] for fact in facts}) > 1]
+    facts = [{name: brief(lab.settings[name]) for name in _SETTINGS} for lab in unnamed]
+    differing = [name for name in _SETTINGS if len({fact[name] for fact in facts}) > 1]
     labels = []
     for number, lab in enumerate(labs, 1):
         if lab._label:
