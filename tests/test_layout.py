@@ -12,17 +12,17 @@ import pytest
 import labkit
 
 PACKAGE = Path(labkit.__file__).parent
-# From the bottom up. A room imports from itself and from the lines before its own.
+# From the bottom up. A package imports from itself and from the lines before its own.
 LAYOUT = [
     ["data", "charts", "datasets"],
     ["engine", "schedules"],
-    ["run"],
-    ["probes", "experiments", "checks"],
-    ["panels"],
-    ["widgets"],
-    ["lab", "sweeping"],
+    ["runtime"],
+    ["journal"],
+    ["analysis", "probes", "checks"],
+    ["ui", "panels"],
+    ["session", "launch", "lab", "sweeping"],
     [""],  # the public names, on which the applications are built
-    ["cli", "playground", "parsing", "__main__"],
+    ["apps", "parsing", "cli", "__main__"],
 ]
 HEAVY = "matplotlib pandas ipywidgets anywidget IPython sklearn pooch conllu tqdm".split()
 FILES = {
@@ -49,12 +49,12 @@ def imported_by(module):
 def imports():
     found = {module: imported_by(module) for module in FILES}
     # The top offers the applications by name too, though they are built on it.
-    found["labkit"] -= {f"labkit.{room}" for room in LAYOUT[-1]}
+    found["labkit"] -= {"labkit.apps.playground"}
     return found
 
 
 def test_imports_run_down_the_layout(imports):
-    line = {room: number for number, rooms in enumerate(LAYOUT) for room in rooms}
+    line = {name: number for number, names in enumerate(LAYOUT) for name in names}
 
     def height(module):
         return line[module.partition(".")[2].partition(".")[0]]

@@ -29,7 +29,7 @@ class Parts(Protocol):
     """`runtime/parts.py` builds this from the settings, with checks and flat buffers."""
 
     zero: Tensor  # the penalty of a lab that has none
-    differentiable: list[Tensor]  # the parameters that require a gradient
+    differentiable: list[Tensor]  # all that the loss is known to give a gradient to
 
     def next_batch(self) -> Batch:
         """The batch at the lab's place in its data."""

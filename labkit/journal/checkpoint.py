@@ -76,6 +76,7 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
     present["parameters"] |= {
         name: state.tensors.parameters[name].detach().clone() for name in frozen
     }
+    changing = state.objects.by_owner(state.objects.initial)
     document = {
         "present": state_of(present, "present"),
         "history": encoder.encode(journal.metrics(), "history"),
@@ -85,8 +86,8 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
         "data": _describe_data(state),
         "data_state": encoder.encode(state.data._state() if state.data else {}, "data"),
         "relies_on": {
-            "data": provenance.data_facts(state.data),
-            "model": provenance.model_facts(state.model),
+            "data": provenance.data_facts(state.data, changing),
+            "model": provenance.model_facts(state.model, changing),
         },
     }
     encoder.packing = True
@@ -119,7 +120,10 @@ def load(run: Run, path: str | os.PathLike[str]) -> None:
     decoder.copies = document["copies"]
 
     present = decoder.decode(document["present"])
-    relies_on, model = document["relies_on"], provenance.model_facts(state.model)
+    relies_on, changing = document["relies_on"], state.objects.by_owner(present["objects"])
+    model = provenance.model_facts(
+        state.model, changing | state.objects.by_owner(state.objects.initial)
+    )
     ties = provenance.tie_differences(relies_on["model"], model) if relies_on else []
     _check_model(state, present, ties, path)
     if (stored := document["data"]) != (own := _describe_data(state)):
@@ -156,7 +160,9 @@ def load(run: Run, path: str | os.PathLike[str]) -> None:
     if relies_on:  # before anything changes, since a warning may be set to raise
         differences = provenance.module_differences(relies_on["model"], model)
         _warn_of_other_modules(differences, path)
-        other_data = provenance.data_differences(relies_on["data"], provenance.data_facts(data))
+        other_data = provenance.data_differences(
+            relies_on["data"], provenance.data_facts(data, changing)
+        )
         _warn_of_other_data(other_data, path)
         differences += other_data
 
@@ -172,6 +178,7 @@ def load(run: Run, path: str | os.PathLike[str]) -> None:
     journal.replace(snapshots, events, document["first"], document["applied"])
     run.replay.drift, run.replay.on_record = 0.0, True
     journal.exact_from = journal.steps.length  # no name of a machine tells that its bits agree
+    run.replay.may_drift = not differences
     run.replay.snapshot(needed=True)
     run.moved()
     run.owes_validation, run.just_loaded = document["owes_validation"], not differences

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from labkit.data.batches import PARTS
 from labkit.data.data import Data
 from labkit.data.loaders import generators, parts_of
 
+Changing = Container[tuple[int, str]]  # the attributes that are state, by their owner's id
 Facts = dict[str, Any]  # a dict among the values is the `_signature` of some content
 BLOCK = 4096
 CHUNK = 64 * BLOCK
@@ -29,16 +29,16 @@ OTHER_ROWS = (
 )
 
 
-def data_facts(data: Data | None) -> dict[str, Facts]:
+def data_facts(data: Data | None, state: Changing) -> dict[str, Facts]:
     """Facts about the training and the validation data. No sample or batch is drawn for them."""
     if data is None:
         return {}
-    training, validation = _source_facts(data), {}
+    training, validation = _source_facts(data, state), {}
     training["validation"] = "none" if data.validation is None else "given"
     if data.rows is not None:
         training["shuffle"] = data.shuffle
     if data.validation is not None:
-        validation = _source_facts(data.validation)
+        validation = _source_facts(data.validation, state)
     return {"training": training, "validation": validation}
 
 
@@ -58,7 +58,7 @@ def data_differences(stored: Mapping[str, Facts], own: Mapping[str, Facts]) -> l
     return list(dict.fromkeys(found))
 
 
-def model_facts(model: nn.Module) -> Facts:
+def model_facts(model: nn.Module, state: Changing) -> Facts:
     """Each module's type and options, and the first name of each parameter that is tied."""
     first: dict[int, str] = {}
     ties = {
@@ -67,7 +67,7 @@ def model_facts(model: nn.Module) -> Facts:
         if (original := first.setdefault(id(parameter), name)) != name
     }
     modules = {
-        name: [vars(module).get("original_name") or type(module).__name__, _options(module)]
+        name: [vars(module).get("original_name") or type(module).__name__, _options(module, state)]
         for name, module in model.named_modules(remove_duplicate=False)
     }
     return {"modules": modules, "ties": ties}
@@ -106,29 +106,14 @@ def _sentence(subject: str, stored: Any, own: Any) -> str:
     return f"{subject} is {stored} in the file and {own} here"
 
 
-def _options(module: nn.Module) -> dict[str, str]:
-    state = _assigned_later(type(module))
+def _options(module: nn.Module, state: Changing) -> dict[str, str]:
     return {
         name: text
         for name, value in vars(module).items()
-        if name not in NO_OPTIONS and name not in state
+        if name not in NO_OPTIONS and (id(module), name) not in state
         if not name.startswith("_") or inspect.isroutine(value)
         if (text := _spell(value)) is not None
     }
-
-
-@functools.lru_cache(maxsize=256)
-def _assigned_later(kind: type) -> frozenset[str]:
-    """The attributes that a method other than a constructor assigns: state, and no options."""
-    methods = [
-        inspect.unwrap(member)
-        for base in kind.__mro__
-        for name, member in vars(base).items()
-        if inspect.isfunction(member) and name not in ("__init__", "__setstate__")
-        if base is not nn.Module
-    ]
-    steps = (s for m in methods if inspect.isfunction(m) for s in dis.get_instructions(m))
-    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
 def _spell(value: Any) -> str | None:
@@ -145,11 +130,11 @@ def _spell(value: Any) -> str | None:
     return getattr(value, "__name__", None) if inspect.isroutine(value) else None
 
 
-def _source_facts(data: Data) -> Facts:
+def _source_facts(data: Data, state: Changing) -> Facts:
     if data.rows is not None:
         facts: Facts = {"length": len(data), "rows": _signature(data.rows)}
         if data._dataset is not None:
-            return facts | _dataset_facts(data._dataset)
+            return facts | _dataset_facts(data._dataset, state)
         return facts | {name: _signature(getattr(data, name)) for name in PARTS}
     loader = data._loader
     facts = {"steps_per_epoch": data._steps_per_epoch}
@@ -167,18 +152,18 @@ def _source_facts(data: Data) -> Facts:
             facts[f"loader's {name}"] = _spell(next(given, None))
         if isinstance(loader.dataset, IterableDataset):  # workers take turns at its samples
             facts["num_workers"] = loader.num_workers
-        facts |= _dataset_facts(loader.dataset)
+        facts |= _dataset_facts(loader.dataset, state)
         if chosen := [s.indices for s in samplers if hasattr(s, "indices")]:
             facts["rows"] = _signature([_numbers(indices) for indices in chosen])
         facts["sampler's weight"] = _signature([getattr(s, "weights", None) for s in samplers])
     return facts
 
 
-def _dataset_facts(dataset: Any) -> Facts:
+def _dataset_facts(dataset: Any, state: Changing) -> Facts:
     """The arrays that a data set holds. Reading a sample could move a generator of its own."""
     parts = parts_of(dataset, ("dataset", "datasets"))
     held = [
-        {k: v for k, v in vars(part).items() if _is_content(part, k, v)}
+        {k: v for k, v in vars(part).items() if _is_content(v) and (id(part), k) not in state}
         if hasattr(part, "__dict__") and not isinstance(part, (Tensor, np.ndarray, list, tuple))
         else part
         for part in parts
@@ -190,14 +175,9 @@ def _dataset_facts(dataset: Any) -> Facts:
     return facts
 
 
-def _is_content(owner: Any, name: str, value: Any) -> bool:
-    """A list or a dict may be a cache or a log, and what a method assigns is state."""
-    fixed = _is_array(value) or isinstance(value, tuple)
-    return fixed and name not in _assigned_later(type(owner))
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, (Tensor, np.ndarray))
+def _is_content(value: object) -> bool:
+    """A list or a dict may be a cache or a log."""
+    return isinstance(value, (Tensor, np.ndarray, tuple))
 
 
 def _numbers(indices: Any) -> Tensor:

@@ -47,6 +47,7 @@ class Replay:
         self.executor, self.state, self.journal = executor, executor.state, journal
         self.drift = 0.0  # the largest relative gap to the record on the way to the present
         self.on_record = True  # the present is a place in the journal, with nothing changed since
+        self.may_drift = True  # false if a loaded run is known to have had other data or layers
         self._compared = 0  # the losses compared since a snapshot was restored
         self._drifted = False
         self._environment = self._read_environment()
@@ -260,9 +261,9 @@ class Replay:
             journal.mismatch_at = None if journal.mismatch_at == iteration else journal.mismatch_at
             return
         gap = abs(loss - recorded) / max(abs(loss), abs(recorded), 1e-3)
-        limit = max(TOLERANCE, MAX_GROWTH * self.drift)
+        limit = max(TOLERANCE, MAX_GROWTH * self.drift * self.may_drift)
         if not self.state.on_cpu:
-            limit = math.inf if self._compared > 1 else limit
+            limit = math.inf if self._compared > 1 and self.may_drift else limit
         elif iteration >= journal.exact_from and not self.drift:
             limit = 0
         if not gap <= limit:

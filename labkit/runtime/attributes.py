@@ -38,7 +38,8 @@ _WRAPPERS = (types.MethodType, functools.partial, types.SimpleNamespace, argpars
 
 def is_plain(value: object) -> bool:
     """Whether all that an object knows is in its attributes, or it can report its state."""
-    return is_plain_class(type(value))
+    kind: type = type(value)
+    return is_plain_class(kind)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,14 +66,14 @@ def attributes_of(owner: object, of_model: bool = False) -> dict[str, Any]:
         return {name: value for name, value in found.items() if name not in _TABLES}
     if isinstance(owner, nn.Module):
         return found | owner._modules
-    return found | {n: getattr(owner, n) for n in _slots(type(owner)) if hasattr(owner, n)}
+    return found | {n: getattr(owner, n) for n in _slots(owner.__class__) if hasattr(owner, n)}
 
 
 def set_attribute(owner: object, name: str, value: object) -> None:
     """Set it without running code of the owner's class, which may also be frozen."""
     if name in getattr(owner, "__dict__", {}).get("_modules", ()):
         vars(owner)["_modules"][name] = value
-    elif name in _slots(type(owner)):
+    elif name in _slots(owner.__class__):
         object.__setattr__(owner, name, value)
     elif not isinstance(owner, (types.MethodType, functools.partial)):
         vars(owner)[name] = value

@@ -95,6 +95,8 @@ class Executor:
     ) -> OpenStep:
         """Open the next step, with a copy of these parts of the state. Inspection takes all."""
         state, copy = self.state, {}
+        if not (inspected or "objects" in copied):
+            self._copies = 0
         if copied or inspected:
             self._copies += 1  # a thorough look ever more rarely finds what a quick one trusts
             copy = state.copy(STEP if inspected else copied, quick=self._copies.bit_count() > 1)

@@ -89,7 +89,7 @@ class FrozenParameters:
     def __init__(self, max_bytes: float) -> None:
         self.max_bytes = max_bytes
         self.first: dict[str, tuple[int, Tensor | None]] = {}
-        self.written: dict[str, tuple[int, Tensor]] = {}  # the latest of those that have changed
+        self.written: dict[str, tuple[int, Tensor] | None] = {}  # those that have changed
 
     def copy(self, frozen: Mapping[str, Tensor], quick: bool) -> Values:
         """A quick copy takes a parameter that has never changed to be unchanged still."""
@@ -103,10 +103,16 @@ class FrozenParameters:
             if checksum == self.first[name][0]:
                 values[name] = checksum
                 continue
-            if self.written.get(name, (None,))[0] != checksum:
-                self.written[name] = checksum, parameter.detach().clone()
-            values[name] = self.written[name][1]
+            latest = self.written.get(name)
+            if latest is None or latest[0] != checksum:
+                latest = self.written[name] = checksum, parameter.detach().clone()
+            values[name] = latest[1]
         return values
+
+    def notice(self, digests: Mapping[str, int]) -> None:
+        for name, (checksum, _) in self.first.items():
+            if digests.get(name) != checksum:
+                self.written.setdefault(name, None)
 
     def forget(self) -> None:
         self.first, self.written = {}, {}

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import operator
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -197,6 +197,11 @@ class Objects:
 
     def home(self, address: str) -> object:
         return self._copier.homes[address]
+
+    def by_owner(self, keys: Iterable[Key]) -> set[tuple[int, str]]:
+        """These entries, with the id of each object in place of its address."""
+        homes = self._copier.homes
+        return {(id(homes[address]), name) for address, name in keys if address in homes}
 
     def data_objects(self) -> list[object]:
         return [value for address, value in self._copier.homes.items() if address.startswith(DATA)]

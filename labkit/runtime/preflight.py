@@ -36,10 +36,14 @@ def with_preflight(plan: Plan, executor: Executor) -> Plan:
     state, parts = executor.state, plan.parts
     custom = plan.custom & set(plan.names[: plan.names.index("weight")])
     inner_loss, inner_backward = plan["loss"], plan["backward"]
-    parents = list(state.parents)
+    parents, looked_at_graph = list(state.parents), False
 
     def loss(step: Step) -> None:
+        nonlocal looked_at_graph
         inner_loss(step)
+        if not looked_at_graph and step.training:
+            looked_at_graph = True
+            _spare_other_gradients(step, parts)
         if not parts.preflight_done and step.training:
             if state.iteration == 0:
                 _refuse_a_lone_row(step, state)
@@ -54,6 +58,15 @@ def with_preflight(plan: Plan, executor: Executor) -> Plan:
         inner_backward(step)
 
     return plan.with_stages({"loss": loss} | ({"backward": backward} if parents else {}))
+
+
+def _spare_other_gradients(step: Step, parts: Parts) -> None:
+    """The losses may reach tensors outside the model, whose `.grad` is not the lab's to fill."""
+    known = set(map(id, parts.differentiable))
+    for node in (node for losses in leaves(step.losses) for node in nodes(losses)):
+        if (leaf := getattr(node, "variable", None)) is not None and id(leaf) not in known:
+            known.add(id(leaf))
+            parts.differentiable.append(leaf)
 
 
 class ForkError(ValueError):

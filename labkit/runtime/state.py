@@ -182,6 +182,7 @@ class TrainState:
     def stamp(self) -> None:
         """Note how the model is left at the end of a call, to notice what the user does to it."""
         self.digests = self.tensors.digests()
+        self.frozen.notice(self.digests)
 
     def differences(self) -> tuple[bool, list[str]]:
         """Whether the structure or a mode changed since `stamp`, and which tensors did."""

@@ -22,6 +22,9 @@ from tests.helpers import (
 
 STEPS = 5
 
+# torch gives this for nested checkpoints in a loop by hand too.
+pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+
 
 class Recompute(torch.autograd.Function):
     """Calls `backward` inside its own, as reversible layers do."""

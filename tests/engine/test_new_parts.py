@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import runpy
 
 import pytest
@@ -52,7 +53,7 @@ def test_its_rule_is_exported_as_source(declared, tmp_path, maximize):
     lab = plain_lab(updater=updater, regularization=[lk.L2(0.1), lk.WeightDecay(0.1)])
     model = copy.deepcopy(lab.model)
     lab.export(path := tmp_path / "train.py")
-    assert "import labkit" not in path.read_text() and "from labkit" not in path.read_text()
+    assert not re.search(r"^\s*(import|from) labkit", path.read_text(), re.MULTILINE)
     runpy.run_path(str(path))["train"](model, batches(*points(dtype=torch.float64), steps=6))
     assert_weights(fitted(lab, 6).model, model, 1e-12)
 

@@ -11,7 +11,7 @@ import dis
 import enum
 import functools
 import types
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from labkit.runtime.model_tensors import digest
 
-Fingerprint = Hashable  # nested tuples
+Fingerprint = object  # nested tuples, which can be hashed
 DEEPEST = 8
 _CONSTANTS = (type(None), int, float, complex, str, bytes, range, enum.Enum, np.generic)
 _CONSTANTS_OF_TORCH = (torch.dtype, torch.device)
