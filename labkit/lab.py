@@ -77,7 +77,7 @@ class Lab:
     True
     """
 
-    label: str | None = None  # its name in a comparison; a fork's tells how it came about
+    _label: str | None = None
     _session: Session
 
     def __init__(
@@ -253,6 +253,15 @@ class Lab:
         fitting
         """
         return self._session.status
+
+    @property
+    def label(self) -> str | None:
+        """How a fork came about, which names it in a comparison. None for any other lab.
+
+        >>> lab.fork(lr=0.1).label
+        'lr=0.1'
+        """
+        return self._label
 
     @property
     def playing(self) -> bool:
@@ -607,7 +616,7 @@ class Lab:
         with child._run.call():
             check_independent(child._run, self._run)
         label = ", ".join(f"{name}={spell(value)}" for name, value in changes.items())
-        child.label = label or f"fork at step {self.iteration}"
+        child._label = label or f"fork at step {self.iteration}"
         return child
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -87,4 +87,5 @@ def balanced(loss: Loss, pairs: Iterable[Pair]) -> dict[int, float]:
         else:
             counts = counts + target[target >= 0].bincount(minlength=output.shape[axis]).double()
     present = {label: count for label, count in enumerate(counts.tolist()) if count > 0}
-    return {label: sum(present.values()) / len(present) / count for label, count in present.items()}
+    mean = sum(present.values()) / max(1, len(present))
+    return {label: mean / count for label, count in present.items()}

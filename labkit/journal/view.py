@@ -28,8 +28,8 @@ FRAME_SECONDS = 0.1  # the shortest time between two calls of a subscriber, whil
 class RunView(Protocol):
     """The members of `Lab` that only read. They are documented there."""
 
-    label: str | None
-
+    @property
+    def label(self) -> str | None: ...
     @property
     def model(self) -> nn.Module: ...
     @property

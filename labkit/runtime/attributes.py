@@ -66,14 +66,14 @@ def attributes_of(owner: object, of_model: bool = False) -> dict[str, Any]:
         return {name: value for name, value in found.items() if name not in _TABLES}
     if isinstance(owner, nn.Module):
         return found | owner._modules
-    return found | {n: getattr(owner, n) for n in _slots(owner.__class__) if hasattr(owner, n)}
+    return found | {n: getattr(owner, n) for n in _slots(owner) if hasattr(owner, n)}
 
 
 def set_attribute(owner: object, name: str, value: object) -> None:
     """Set it without running code of the owner's class, which may also be frozen."""
     if name in getattr(owner, "__dict__", {}).get("_modules", ()):
         vars(owner)["_modules"][name] = value
-    elif name in _slots(owner.__class__):
+    elif name in _slots(owner):
         object.__setattr__(owner, name, value)
     elif not isinstance(owner, (types.MethodType, functools.partial)):
         vars(owner)[name] = value
@@ -111,8 +111,13 @@ def generator_state(value: object) -> Access | None:
     return (value.getstate, value.setstate) if isinstance(value, random.Random) else None
 
 
+def _slots(owner: object) -> tuple[str, ...]:
+    kind: type = type(owner)
+    return _slots_of(kind)
+
+
 @functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> tuple[str, ...]:
+def _slots_of(kind: type) -> tuple[str, ...]:
     members = (
         item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
     )

@@ -329,6 +329,7 @@ class Objects:
                 values = vars(owner).values()
                 if len(known) == len(values) and all(map(operator.is_, known, values)):
                     continue
+                del self._constant[address]
             if address not in done:
                 done.add(address)
                 self._scan_object(address, owner, adopting, quick)

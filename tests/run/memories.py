@@ -70,6 +70,12 @@ def carried_tensors(own, x):
     return own.hidden.sum() + own.total.sum() + own.grown.sum()
 
 
+@kind(lambda: {"carried": None, "steps": 0})
+def none_and_zero_at_first(own, x):
+    own.carried, own.steps = x if own.carried is None else own.carried + x, own.steps + 1
+    return own.carried.sum() + own.steps
+
+
 @kind(lambda: {"first_time": True})
 def created_and_deleted(own, x):
     own.created = getattr(own, "created", 0.0) + 0.3

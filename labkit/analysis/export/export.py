@@ -19,7 +19,6 @@ from labkit.engine.step import Step
 from labkit.journal.view import RunView
 from labkit.runtime.evaluation import looking
 from labkit.runtime.parts import Parts
-from labkit.runtime.state import FORWARD
 
 HEADER = '"""Training in plain torch, exported from labkit: no metrics, validation or callbacks."""'
 EDITED = [
@@ -81,10 +80,11 @@ def _sample(lab: RunView) -> tuple[Step, Batch, Any]:
     run = lab._run
     with run.call(), run.suspended():
         executor = run.executor
-        step = executor.try_step(executor.begin(executor.plans.alone, FORWARD), "weight").step
+        step = executor.begin(executor.plans.alone, inspected=True)
+        executor.try_step(step, through="weight")
         with looking(executor, averaged=False):
             batch = run.state.cursor.batch()
-            return step, batch, call_model(lab.model, batch.x)
+            return step.step, batch, call_model(lab.model, batch.x)
 
 
 def _train(script: Script, lab: RunView) -> list[str]:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from labkit.charts import figure
 from labkit.engine.patterns import unknown
-from labkit.engine.stages import STAGES
 from labkit.journal.view import RunView
+from labkit.runtime.built_in_stages import BUILT_IN_STAGES
 from labkit.ui.panels import (
     average,
     backward,
@@ -33,7 +33,7 @@ def _has(trait: str) -> Callable[[RunView], bool]:
 
 
 def _clips(lab: RunView) -> bool:
-    return lab.settings["clip"] is not None or lab.stages["clip"] is not STAGES["clip"]
+    return lab.settings["clip"] is not None or lab.stages["clip"] is not BUILT_IN_STAGES["clip"]
 
 
 def _remembers(lab: RunView) -> bool:
