@@ -65,6 +65,7 @@ class Lab:
     | `micro_batch` | the most rows to run through the model at once |
     | `precision`, `device` | "bf16" or "fp16"; "auto" or a device, to which the model is moved |
     | `seed`, `snapshot_bytes` | the lab's own random stream; the memory for rewinding |
+    | `deterministic` | whether to ask an accelerator for kernels that repeat their bits |
 
     With several outputs, the losses, weights and metrics take one value for all, or a dict by name.
     In the examples of the methods, `lab` is a small regression with four steps to an epoch.
@@ -102,6 +103,7 @@ class Lab:
         device: Any = None,
         seed: int = 0,
         snapshot_bytes: int = 2**28,
+        deterministic: bool = True,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(
@@ -131,6 +133,7 @@ class Lab:
         if (device := choose_device(device)) is not None:
             model.to(device)
         state = TrainState(model, data, settings.seed)
+        state.deterministic = bool(deterministic)
         state.start(settings)
         if not state.parts.layout.members:
             raise nothing_to_train()

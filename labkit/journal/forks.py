@@ -32,6 +32,7 @@ def fork_run(parent: Run, memo: dict[int, Any]) -> Run:
 
     present = own(source.copy())
     state = TrainState(model, source.data, source.settings.seed, source.objects.fork(memo))
+    state.deterministic = source.deterministic
     state.parents = [*source.parents, weakref.ref(source.model)]
     tracked = (address for address in source.added if address.startswith(TRACKED))
     state.added = {address: state.objects.home(address) for address in tracked}

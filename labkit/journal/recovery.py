@@ -18,7 +18,7 @@ STANDS = "The lab stands before that step."
 def go_back(replay: Replay, open: OpenStep) -> str | None:
     """Undo a failed step, by replay if its own copy does not suffice. If that fails, say why."""
     state, journal = replay.state, replay.journal
-    if replay.executor.undo(open) or (not open.updating and _only_weights_move(replay)):
+    if replay.executor.undo(open) or (not open.updating and only_weights_move(replay)):
         return None
     try:
         with replay.executor.interrupts.at_least(NEVER), replay.excursion(stay=True):
@@ -78,7 +78,7 @@ def explain_earlier(replay: Replay, finite_until: int, fallback: NonFiniteError)
     return fallback
 
 
-def _only_weights_move(replay: Replay) -> bool:
+def only_weights_move(replay: Replay) -> bool:
     """Whether all that a forward pass can change, buffers aside, is as in the last snapshot."""
     state = replay.state
     for snapshot in replay.journal.starts(state.iteration, replay.journal.applied)[:1]:

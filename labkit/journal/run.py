@@ -16,7 +16,7 @@ from labkit.journal.events import Configured, Event, Kind, Payload, Snapshot
 from labkit.journal.history import History
 from labkit.journal.journal import Journal
 from labkit.journal.reach import UNTRACKED
-from labkit.journal.recovery import STANDS, explain_earlier, explain_now, go_back
+from labkit.journal.recovery import STANDS, explain_earlier, explain_now, go_back, only_weights_move
 from labkit.journal.replay import Replay
 from labkit.runtime.evaluation import evaluate
 from labkit.runtime.executor import Executor, OpenStep
@@ -25,6 +25,7 @@ from labkit.runtime.given_gradients import Given, run_given
 from labkit.runtime.inspection import Inspection
 from labkit.runtime.model_tensors import copy_of
 from labkit.runtime.objects import CALLBACKS, DATA, MODEL, TRACKED, Entries
+from labkit.runtime.plan import Plan
 from labkit.runtime.plans import make_plans
 from labkit.runtime.settings import Settings
 from labkit.runtime.state import FORWARD, LIGHT, STEP, State, TrainState
@@ -75,6 +76,7 @@ class Run:
         self.finite_until = 0  # the steps up to which everything is known to be finite
         self.overhead = 0.0  # seconds to enter a call
         self._bad_loss = False
+        self._state_moves = True  # whether the last steps changed more than weights and buffers
         self._by_hand: Entries = {}  # state that was changed since the last event or step
         self._found: Entries = {}  # what a callback changed, until the next call follows it
         self._expected: tuple[object, float] | None = None  # the place of a peek, and its loss
@@ -139,10 +141,10 @@ class Run:
     def record(self, label: str, kind: Kind, payload: Payload = None) -> None:
         """Note an edit at the present step. What lay ahead becomes an abandoned future."""
         self._expected = None
+        self.branch()
         if self.history.length == 0 and kind in ("settings", "model"):
             self.start_over()
             return
-        self.branch()
         self.journal.record(Event(self.state.iteration, label, kind, payload))
         if kind == "model":
             self.journal.last_size = 0
@@ -297,7 +299,7 @@ class Run:
             self.replay.check_loaded()
         every, plan = state.check_every, executor.plans.training
         checked = bool(every) and (state.iteration + 1) % every == 0
-        return executor.begin(plan, self._to_copy(), inspected=inspected, checked=checked)
+        return executor.begin(plan, self._to_copy(plan), inspected=inspected, checked=checked)
 
     def validate(self) -> None:
         """Run the validation that is due at the end of an epoch."""
@@ -327,16 +329,20 @@ class Run:
             self.journal.steps.append(row)
             self._bad_loss |= report.loss is not None and not math.isfinite(row["loss"])
 
-    def _to_copy(self) -> Collection[str]:
+    def _to_copy(self, plan: Plan) -> Collection[str]:
         """What to copy before a step. Where replay can undo it, that is next to nothing."""
-        state, executor, journal = self.state, self.executor, self.journal
-        plan = executor.plans.training
+        state, journal = self.state, self.journal
         repeats = journal.snapshots and plan.replayable and journal.mismatch_at is None
         exact = state.iteration >= journal.exact_from and not (self.replay.drift or self._by_hand)
+        at_risk = self.executor.custom_update
         if repeats and exact and state.on_cpu and state.is_small:
-            if not (plan.custom or executor.custom_update) or state.objects.size > MAX_OBJECTS:
+            # A replay would run the user's stages again, which may print or log.
+            if (
+                not (at_risk or (plan.custom and self._state_moves))
+                or state.objects.size > MAX_OBJECTS
+            ):
                 return ("buffers",) if state.tensors.slots else ()
-        at_risk = executor.custom_update or not (state.cursor.replayable and plan.replayable)
+        at_risk |= not (state.cursor.replayable and plan.replayable)
         return STEP if at_risk and state.is_small else LIGHT
 
     def _commit(self, open: OpenStep) -> None:
@@ -374,6 +380,7 @@ class Run:
             self.flush()
             self.replay.exact_from_here()
         if state.iteration >= journal.next_due and not state.pending:
+            self._state_moves = not (open.plan.custom and only_weights_move(self.replay))
             self.replay.snapshot()
         if surprising:
             journal.mismatch_at = step.iteration

@@ -1,8 +1,10 @@
-"""Which device a name stands for."""
+"""Which device a name stands for, and what labkit asks of it."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,3 +28,18 @@ def choose_device(name: Any) -> torch.device | None:
             f"The device {name!r} is not available here. Choose from: {', '.join(choices)}."
         ) from error
     return device
+
+
+@contextmanager
+def repeatable_kernels(device: torch.device) -> Iterator[None]:
+    """Ask an accelerator for kernels that give the same bits each time."""
+    if device.type == "cpu":
+        yield
+        return
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    try:
+        cudnn.deterministic, cudnn.benchmark = True, False
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before

@@ -16,9 +16,10 @@ from torch.utils.data import TensorDataset
 from labkit.data import loaders
 from labkit.data.cursors import Cursor, RowCursor, SourceState, open_cursor
 from labkit.data.data import Data
-from labkit.data.streams import Streams, derive_seed
+from labkit.data.streams import CPU, Streams, derive_seed
 from labkit.engine.model import call_model
 from labkit.runtime import data_checks
+from labkit.runtime.devices import repeatable_kernels
 from labkit.runtime.model_tensors import FrozenParameters, ModelTensors, Values, with_gradients
 from labkit.runtime.objects import DATA, MODEL, Entries, Objects
 from labkit.runtime.parts import Parts, placement
@@ -34,7 +35,7 @@ FORWARD = (*LIGHT, "parameters")  # a forward pass may write to any parameter
 STEP = (*FORWARD, "updater", "averages")
 EVERYTHING = (*STEP, "iteration", "epoch", "tally", "settings", "frozen", "evaluating")
 
-MAX_SMALL_BYTES = 2**28  # of the copies that may be made for each step
+MAX_SMALL_BYTES = 2**28
 
 
 class TrainState:
@@ -61,6 +62,7 @@ class TrainState:
         self.added: dict[str, object] = {}  # by address, what is tracked, and callbacks
         self.parents: list[weakref.ref[nn.Module]] = []  # the models that this was forked from
         self.fewest_rows: dict[tuple[nn.Module, ...], int] = {}  # that these batch norms take
+        self.deterministic = True
         self.parameters_are_finite = False  # as far as is known
         self.use_data(data)
         self.cursor.seed = seed
@@ -104,7 +106,8 @@ class TrainState:
         try:
             self.cursor.forget()
             with self.streams, with_gradients(), self.objects.borrowed():
-                yield
+                with repeatable_kernels(placement(self.model)[0] if self.deterministic else CPU):
+                    yield
         finally:
             self.seen.set_modes(self.seen.modes)
             if resting:
@@ -148,6 +151,8 @@ class TrainState:
                 parts.preflight_done = old.preflight_done
         self.parts, self.settings, self.tensors, self.seen = parts, settings, tensors, tensors
         self.on_cpu, self.parameters_are_finite = parts.device.type == "cpu", False
+        trained = sum(member.parameter.nbytes for member in parts.layout.members.values())
+        self.is_small = 4 * trained <= MAX_SMALL_BYTES  # so the state may be copied for each step
         default = 1 if self.on_cpu else 50
         self.check_every = default if settings.check_every is None else settings.check_every
         cursor.device, cursor.dtype, cursor.seed = parts.device, parts.dtype, settings.seed
@@ -172,12 +177,6 @@ class TrainState:
             roots["loss scale"] = self.loss_scale
         self.objects.device = self.parts.device
         self.objects.set_roots(roots, modules.values(), self.tensors.parameters, foreign)
-
-    @property
-    def is_small(self) -> bool:
-        """Whether the whole state may be copied for each step."""
-        members = self.parts.layout.members.values()
-        return 4 * sum(member.parameter.nbytes for member in members) <= MAX_SMALL_BYTES
 
     def stamp(self) -> None:
         """Note how the model is left at the end of a call, to notice what the user does to it."""
