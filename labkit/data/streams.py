@@ -20,7 +20,11 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
 
 
-class _DeviceGenerator:
+def has_own_generator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta") and torch.get_device_module(device).is_available()
+
+
+class DeviceGenerator:
     """An accelerator's global generator, with the methods of a `torch.Generator`."""
 
     def __init__(self, device: torch.device) -> None:
@@ -31,6 +35,12 @@ class _DeviceGenerator:
 
     def set_state(self, state: torch.Tensor) -> None:
         self.module.set_rng_state(state, self.device)
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    """Bytes that change with each of torch's global draws, on the CPU or on this device."""
+    own = [DeviceGenerator(device).get_state()] if has_own_generator(device) else []
+    return torch.cat([torch.get_rng_state(), *own])
 
 
 class Streams:
@@ -46,8 +56,8 @@ class Streams:
         self.generators: list[Any] = [torch.default_generator, *others]
         states = [torch.Generator().manual_seed(seed).get_state()]
         states += [generator.get_state() for generator in others]
-        if device.type not in ("cpu", "meta") and torch.get_device_module(device).is_available():
-            self.generators.append(_DeviceGenerator(device))
+        if has_own_generator(device):
+            self.generators.append(DeviceGenerator(device))
             states.append(torch.Generator(device).manual_seed(seed).get_state())
         # The state of PCG64 is read ten times as fast as that of numpy's default.
         self._bits: Any = np.random.PCG64(seed)

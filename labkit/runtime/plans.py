@@ -7,6 +7,7 @@ from labkit.runtime.micro_batches import in_pieces
 from labkit.runtime.plan import plain_plan
 from labkit.runtime.precision import with_precision
 from labkit.runtime.preflight import fewest_rows, with_preflight
+from labkit.runtime.rnn_dropout import with_seeded_rnn_dropout
 from labkit.runtime.workers import Workers, across_workers
 
 
@@ -15,7 +16,7 @@ def make_plans(executor: Executor, workers: Workers | None = None) -> Plans:
     in_parts = workers is not None or state.settings.micro_batch is not None
     state.cursor.fewest_rows = fewest_rows(state, in_parts)
 
-    whole = with_precision(plain_plan(state.parts), state.loss_scale)
+    whole = with_precision(with_seeded_rnn_dropout(plain_plan(state.parts)), state.loss_scale)
     checked = with_preflight(whole, executor)
     alone = in_pieces(checked, state)
     training = alone if workers is None else across_workers(checked, state, workers)
