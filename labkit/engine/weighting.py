@@ -79,6 +79,7 @@ def balanced(loss: Loss, pairs: Iterable[Pair]) -> dict[int, float]:
             target = target.movedim(axis, -1)
         if mask is not None:
             target = target[align(mask, target, "mask", "balanced").expand_as(target)]
+        target = target.cpu()  # not every device has float64
         if binary:
             positive = (target > 0 if loss.kind == "signs" else target).double().sum()
             counts = counts + torch.stack([target.numel() - positive, positive])

@@ -174,7 +174,7 @@ def sees_future(lab: RunView, *, axis: int = 1) -> Lookahead:
             for output in leaves(step.outputs):
                 if length in output.shape[axis:]:  # classes may come before the positions
                     found.append(output.movedim(output.shape.index(length, axis), 0))
-            return [output.reshape(length, -1).double() for output in found]
+            return [output.reshape(length, -1).cpu().double() for output in found]
 
         if length < 2 or not (before := outputs(batch.x)):
             raise ValueError(

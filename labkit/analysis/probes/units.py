@@ -42,7 +42,7 @@ class Units:
 
     @property
     def dead(self) -> float:
-        return (self.peaks <= OFF_BELOW[self.kind]).double().mean().item()
+        return (self.peaks <= OFF_BELOW[self.kind]).cpu().double().mean().item()
 
     @property
     def saturated(self) -> float:
