@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from labkit.data.rows import Rows, cut, cut_places, means_add_up, rows_are_apart, spread_rows
-from labkit.data.streams import Streams
+from labkit.data.streams import Streams, random_state
 from labkit.data.trees import copy_tree, join_trees, map_tree
 from labkit.engine.activations import KeptValues
 from labkit.engine.losses import Term
@@ -340,14 +340,15 @@ def _fill(step: Step, values: Summary) -> None:
 
 
 def _differs_when_whole(head: Head, whole: Step) -> bool:
-    state = torch.get_rng_state()
+    device = whole.losses[head.name].device
+    state = random_state(device)
     try:
         with torch.no_grad():
-            together = head.losses(whole).double().nanmean()
+            together = head.losses(whole).cpu().double().nanmean()
     except Exception:  # it needs a graph, or something else that a summary lacks
         return False
-    drew = not torch.equal(state, torch.get_rng_state())
-    apart = whole.losses[head.name].double().nanmean()
+    drew = not torch.equal(state, random_state(device))
+    apart = whole.losses[head.name].cpu().double().nanmean()
     return not drew and not torch.isclose(together, apart, rtol=1e-3, atol=1e-6, equal_nan=True)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from labkit.data.batches import check_mask
+from labkit.data.streams import random_state
 from labkit.engine.losses import Loss
 from labkit.engine.step import Pair
 from labkit.engine.values import align, of_all_runs, readable, widen
@@ -123,7 +124,8 @@ def _check_labels(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     classes = output.shape[loss.axis]
     mask = None if mask is None else align(mask, labels, "mask", name)
-    if readable(seen := of_all_runs(labels)) and seen.numel():
+    # On an accelerator a step that is looked at takes the same way as any other, for the same bits.
+    if labels.is_cpu and readable(seen := of_all_runs(labels)) and seen.numel():
         few = seen.tolist() if seen.ndim == 1 and seen.numel() <= 128 else None
         low, high = (min(few), max(few)) if few else map(int, seen.aminmax())
         if 0 <= low and high < classes and not low <= loss.ignored <= high:
@@ -231,13 +233,14 @@ def _meets_other_rows(loss: Loss, values: Tensor, output: Tensor, target: Tensor
         return False
     with warnings.catch_warnings(), torch.no_grad(), loss.trial(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")
-        stream = torch.get_rng_state()
+        stream = random_state(values.device)
         try:
-            alone = loss.function(output[:1], target[:1]).reshape(values.shape[1:]).double()
-            differs = not torch.allclose(alone, values[0].double(), 1e-2, 1e-6, equal_nan=True)
+            alone = loss.function(output[:1], target[:1]).reshape(values.shape[1:])
+            alone, first = alone.cpu().double(), values[0].cpu().double()
+            differs = not torch.allclose(alone, first, 1e-2, 1e-6, equal_nan=True)
         except (RuntimeError, ValueError, IndexError):
             differs = False
-        loss.keeps_rows_apart = not (differs and torch.equal(stream, torch.get_rng_state()))
+        loss.keeps_rows_apart = not (differs and torch.equal(stream, random_state(values.device)))
     return not loss.keeps_rows_apart
 
 

@@ -138,7 +138,7 @@ def _check_gradient(name: str, answer: Function, exercise: Exercise, case: tuple
 def _numbers(value: object) -> torch.Tensor | None:
     """A number, a list of them, a tensor or an array, in float64; None for anything else."""
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", torch.float64)
+        return value.detach().cpu().double()
     plain = isinstance(value, list | tuple) and all(isinstance(v, int | float) for v in value)
     if plain or isinstance(value, int | float | np.ndarray | np.generic):
         array = np.asarray(value)

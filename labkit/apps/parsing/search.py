@@ -174,7 +174,7 @@ class _Search:
             raw = raw.masked_fill(illegal, torch.finfo(raw.dtype).min).log_softmax(1)
         candidates = np.empty((count * slots, raw.shape[1] + 1))
         extended = candidates[:, :-1]
-        extended[:] = raw.to("cpu", torch.float64).numpy()
+        extended[:] = raw.cpu().double().numpy()
         if not np.isfinite(extended).all():
             if self.gold is None and not np.isfinite(extended[self.legal]).all():
                 raise FloatingPointError(
