@@ -159,7 +159,9 @@ def _norm(tensors: list[Tensor], order: float = 2) -> Tensor:
 
 def _rescale(tensors: list[Tensor], length: float, above: float) -> None:
     """Give the tensors the norm `length` together, if theirs is `above` that limit."""
-    if readable(tensors[0]) and 1e-15 < (norm := _norm(tensors).item()) < math.inf:
+    # On an accelerator a step that is looked at takes the same way as any other, for the same bits.
+    reads = tensors[0].is_cpu and readable(tensors[0])
+    if reads and 1e-15 < (norm := _norm(tensors).item()) < math.inf:
         if norm > above:
             torch._foreach_mul_(tensors, length / norm)
         return
