@@ -106,7 +106,8 @@ def unmasked_rows(
         return rows(factor.expand(output.shape[:axes]))
 
     given = [rows(output), rows(target)] + ([] if weights is None else [per_row(weights)])
-    return tuple(part.clone() if mask is None else part[per_row(mask)] for part in given)
+    counted = None if mask is None else per_row(mask).nonzero()[:, 0]  # one wait for a device
+    return tuple(part.clone() if counted is None else part[counted] for part in given)
 
 
 def _varying_axes(factor: Tensor) -> int:
