@@ -51,7 +51,14 @@ class ModelTensors:
         return {**self.parameters, **buffers}
 
     def digests(self) -> dict[str, int]:
-        return {name: digest(tensor) for name, tensor in self.tensors().items()}
+        """The `digest` of each tensor, with one wait for each accelerator."""
+        tensors, fetched = self.tensors(), {}
+        far = {n: t for n, t in tensors.items() if not (t is None or t.is_cpu or _has_no_values(t))}
+        for device in {tensor.device for tensor in far.values()}:
+            sums = {name: _sums(tensor) for name, tensor in far.items() if tensor.device == device}
+            parts = torch.cat([*sums.values()]).cpu().split([*map(len, sums.values())])
+            fetched |= {name: _checksum(far[name], part) for name, part in zip(sums, parts)}
+        return {n: fetched[n] if n in fetched else digest(t) for n, t in tensors.items()}
 
     def copy_buffers(self) -> dict[str, Tensor | None]:
         return {name: copy_of(_held(owner, key)) for name, (owner, key) in self.slots.items()}
@@ -196,10 +203,19 @@ def digest(tensor: Tensor | None) -> int:
         return 0
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     ready = plain and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj()
-    octets = tensor if ready else _octets(tensor)
-    if not octets.is_cpu:  # sums by row and by column are small enough to fetch, and see a swap
-        grid = nn.functional.pad(octets, (0, -len(octets) % 4096)).view(torch.int32).view(-1, 1024)
-        octets = torch.cat([grid.sum(0), grid.sum(1)]).cpu()
+    if not tensor.is_cpu:
+        return _checksum(tensor, _sums(tensor).cpu())
+    return _checksum(tensor, tensor if ready else _octets(tensor))
+
+
+def _sums(tensor: Tensor) -> Tensor:
+    """Sums by row and by column are small enough to fetch from a device, and see a swap."""
+    octets = _octets(tensor)
+    grid = nn.functional.pad(octets, (0, -len(octets) % 4096)).view(torch.int32).view(-1, 1024)
+    return torch.cat([grid.sum(0), grid.sum(1)])
+
+
+def _checksum(tensor: Tensor, octets: Tensor) -> int:
     # `.numpy()` would mark the storage as one that can never be resized.
     content = (ctypes.c_char * octets.nbytes).from_address(octets.data_ptr())
     return zlib.crc32(content, zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode()))
