@@ -36,7 +36,21 @@ def place(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
     if isinstance(tree, torch.nn.utils.rnn.PackedSequence):  # its sizes must stay on the CPU
         packed: Any = tree
         return packed.to(device)._replace(data=place(tree.data, device, dtype))
-    return map_tree(lambda t: t.to(device, dtype if t.is_floating_point() else t.dtype), tree)
+
+    def move(tensor: Tensor) -> Tensor:
+        wanted = dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(device, wanted, non_blocking=_need_not_wait(tensor, device))
+
+    return map_tree(move, tree)
+
+
+def _need_not_wait(tensor: Tensor, device: torch.device) -> bool:
+    """Whether an upload is safe with no wait for the device, even if the source then changes.
+
+    CUDA has read ordinary memory by the time that the call returns. It reads pinned memory later,
+    and MPS may read any memory later.
+    """
+    return device.type not in ("cpu", "mps") and tensor.is_cpu and not tensor.is_pinned()
 
 
 def count_rows(*trees: object) -> int:

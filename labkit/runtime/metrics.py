@@ -15,11 +15,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from labkit.data.trees import map_tree
 from labkit.engine.losses import Loss, Term
 from labkit.engine.metrics import ModelMetric, WholeSetMetric, weighted_sums
 from labkit.engine.patterns import name_of
 from labkit.engine.step import Step
 from labkit.engine.values import align, divide, no_grad, readable, widen
+from labkit.runtime.devices import usual_kernels
 from labkit.runtime.evidence import Evidence, as_evident, examine
 from labkit.runtime.losses import resolve_loss
 from labkit.runtime.measures import of_loss, plain_loss, resolve_name
@@ -35,6 +37,7 @@ from labkit.runtime.metric_objects import (
 )
 from labkit.runtime.objective import BARE, Head, Objective, per_output
 
+Number = Tensor | float  # on an accelerator it stays a tensor until someone looks
 RESERVED = ("loss", "val_loss", "penalty", "lr", "iteration")
 
 
@@ -138,40 +141,51 @@ class Metric:
         placed = metric.to(self.device) if isinstance(metric, torch.nn.Module) else metric
         return cast(Stateful, placed)
 
-    def feed(self, metric: Stateful, samples: list[Sample]) -> tuple[float, bool]:
+    def feed(self, metric: Stateful, samples: list[Sample]) -> tuple[Number, bool]:
         """Update an object. Returns NaN if an output held one, else 0; and if any row came."""
-        samples, nan_flag = [sample for sample in samples if len(sample[0])], 0.0
+        samples = [sample for sample in samples if len(sample[0])]
+        nan_flag: Number = 0.0
         for output, target, *weights in samples:
-            if self._hides_nan and output.isnan().any():
+            if self._hides_nan and not output.is_cpu:  # asking would be a wait for the device
+                found = output.isnan().any()
+                output = torch.where(found, output.nan_to_num(), output)
+                nan_flag = nan_flag + torch.where(found, math.nan, 0.0)
+            elif self._hides_nan and output.isnan().any():
                 output, nan_flag = output.nan_to_num(), math.nan
-            metric.update(output, target, **dict(zip([self.keyword], weights)))
+            # Asked for repeatable kernels, torchmetrics counts in a table of rows x classes².
+            with usual_kernels():
+                metric.update(output, target, **dict(zip([self.keyword], weights)))
         return nan_flag, bool(samples)
 
-    def compute(self, metric: Stateful, nan_flag: float, counted: float) -> dict[str, float]:
+    def compute(self, metric: Stateful, nan_flag: Number, counted: float) -> dict[str, Number]:
         """An object's value by column, given the sums of what `feed` returned."""
-        if counted and not math.isnan(nan_flag):
-            return self.row(metric.compute())
-        with warnings.catch_warnings(), suppress(Exception):  # only its keys are wanted
-            warnings.simplefilter("ignore")
-            return dict.fromkeys(self.row(metric.compute()), math.nan)
+        if isinstance(nan_flag, Tensor):
+            row = self.compute(metric, 0.0, counted)
+            return {column: nan_flag + value for column, value in row.items()}
+        with usual_kernels():
+            if counted and not math.isnan(nan_flag):
+                return self.row(metric.compute())
+            with warnings.catch_warnings(), suppress(Exception):  # only its keys are wanted
+                warnings.simplefilter("ignore")
+                return dict.fromkeys(self.row(metric.compute()), math.nan)
         return self.blank()
 
-    def on_batch(self, samples: list[Sample]) -> dict[str, float]:
+    def on_batch(self, samples: list[Sample]) -> dict[str, Number]:
         self._scratch.reset()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # one batch may well lack a class
             return self.compute(self._scratch, *self.feed(self._scratch, samples))
 
-    def row(self, value: object) -> dict[str, float]:
+    def row(self, value: object) -> dict[str, Number]:
         row = {}
-        for key, number in numbers_in(value, self.name).items():
+        for key, number in _numbers_or_tensors_in(value, self.name).items():
             if key is not None and key not in self.columns:
                 rises = higher_is_better(self.given, key)
                 self.columns[key] = self._taken.claim(self._prefix + key, rises)
             row[self.columns[key]] = number
         return row
 
-    def blank(self) -> dict[str, float]:
+    def blank(self) -> dict[str, Number]:
         """The row where there is nothing to count."""
         keyed = [column for column in self.columns.values() if column != self.name]
         return dict.fromkeys(keyed or [self.name], math.nan)
@@ -309,13 +323,27 @@ class Metrics:
         return columns, metrics
 
 
+def move_state(metric: Stateful, device: torch.device) -> None:
+    """Move the batches that a torchmetrics object has gathered, which may come from elsewhere."""
+    for part in metric.modules() if isinstance(metric, torch.nn.Module) else ():
+        if torchmetrics_in(part) and not getattr(part, "compute_on_cpu", False):
+            for name, value in getattr(part, "metric_state", {}).items():
+                setattr(part, name, map_tree(lambda tensor: tensor.to(device), value))
+
+
 def numbers_in(value: object, name: str) -> dict[str | None, float]:
     """A metric's value by key. A lone number has the key None."""
+    return {key: float(number) for key, number in _numbers_or_tensors_in(value, name).items()}
+
+
+def _numbers_or_tensors_in(value: object, name: str) -> dict[str | None, Number]:
     parts: Mapping[Any, Any] = _flatten(value) if isinstance(value, Mapping) else {None: value}
-    numbers = {}
+    numbers: dict[str | None, Number] = {}
     for key, part in parts.items():
         try:
-            numbers[key] = float(part)
+            waits = isinstance(part, Tensor) and not (part.is_cpu or readable(part))
+            # A copy, since it may be the object's own state.
+            numbers[key] = part.detach().reshape(()).clone() if waits else float(part)
         except (TypeError, ValueError, RuntimeError):
             came = tuple(part.shape) if hasattr(part, "shape") else type(part).__name__
             raise ValueError(

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from labkit.data.trees import join_trees, leaves, map_tree
 from labkit.engine.step import Step, has
-from labkit.runtime.metrics import Metric
+from labkit.runtime.metric_objects import Stateful
+from labkit.runtime.metrics import Metric, move_state
 from labkit.runtime.objects import TRACKED, Entries, Objects
 from labkit.runtime.parts import Parts
 
@@ -59,15 +60,15 @@ def report_of(step: Step, parts: Parts, altered: bool) -> Report:
 
 
 def read_all(pending: list[Report]) -> list[Report]:
-    """Fetch the reports of many steps from their device with one wait."""
-    tensors = [tensor for tensor in leaves(pending) if not tensor.is_cpu]
-    if not tensors:
+    """Fetch the reports of many steps from their device, with one wait for each dtype."""
+    groups: dict[object, list[Tensor]] = {}  # no dtype holds them all where there is no float64
+    for tensor in leaves(pending):
+        if not tensor.is_cpu:
+            groups.setdefault((tensor.device, tensor.dtype), []).append(tensor.reshape(()))
+    if not groups:
         return pending
-    dtype = torch.float32 if tensors[0].device.type == "mps" else torch.float64
-    numbers = iter(
-        torch.stack([t.reshape(()).to(tensors[0].device, dtype) for t in tensors]).tolist()
-    )
-    return list(map_tree(lambda tensor: tensor if tensor.is_cpu else next(numbers), pending))
+    numbers = {key: iter(torch.stack(group).tolist()) for key, group in groups.items()}
+    return list(map_tree(lambda t: t if t.is_cpu else next(numbers[t.device, t.dtype]), pending))
 
 
 class Tally:
@@ -77,7 +78,8 @@ class Tally:
         self.outputs: dict[str, list[Any]] = copy.deepcopy(state["outputs"])
         self.means: dict[str, list[float]] = dict(state["means"])  # numerator and divisor
         self._stored: dict[str, Entries] = dict(state["objects"])  # until their metrics come up
-        self._objects: dict[str, tuple[Any, Any, Objects]] = {}  # the user's, our copy, its state
+        self._objects: dict[str, tuple[Any, Stateful, Objects]] = {}  # the user's, ours, its state
+        self._nan_flags: dict[str, Tensor] = {}  # of objects on a device, not yet in `means`
         self._samples: dict[str, list[Any]] = {}
         self._metrics: list[Metric] = []
 
@@ -129,18 +131,18 @@ class Tally:
             if metric.whole_set:
                 self._samples.setdefault(metric.name, []).extend(samples)
             elif samples:
-                if self._objects.get(metric.name, [None])[0] is not metric.given:
-                    own, state = metric.fresh(), Objects()
-                    state.device = metric.device
-                    state.set_roots({TRACKED: own})
-                    state.put(self._stored.pop(metric.name, {}))
-                    self._objects[metric.name] = metric.given, own, state
-                self._count(metric.name, *metric.feed(self._objects[metric.name][1], samples))
+                nan_flag, counted = metric.feed(self._object_for(metric), samples)
+                if isinstance(nan_flag, Tensor):
+                    self._nan_flags[metric.name] = self._nan_flags.get(metric.name, 0) + nan_flag
+                    nan_flag = 0.0
+                self._count(metric.name, nan_flag, counted)
 
     def result(self) -> Row:
         """NaN stands for a metric with nothing to count."""
+        self._read_nan_flags()
         means = {name: total / n if n else math.nan for name, (total, n) in self.means.items()}
-        row, parts = {"loss": math.nan}, []
+        row: dict[str, Any] = {"loss": math.nan}
+        parts = []
         for column, numerator, weighted, divisor, summed in self.outputs.values():
             if divisor:
                 parts.append(weighted / (1 if summed else divisor))
@@ -166,12 +168,34 @@ class Tally:
             elif name in means:
                 row[name] = float(metric.value(*self.means[name]))
         known = {*row, *self._objects, *self._stored}
-        return row | {name: mean for name, mean in means.items() if name not in known}
+        row |= {name: mean for name, mean in means.items() if name not in known}
+        return {name: float(value) for name, value in row.items()}
 
     def state_dict(self) -> dict[str, Any]:
+        self._read_nan_flags()
         objects = self._stored | {name: held[2].changed() for name, held in self._objects.items()}
         outputs = {name: list(sums) for name, sums in self.outputs.items()}
         return {"outputs": outputs, "means": dict(self.means), "objects": objects}
+
+    def _object_for(self, metric: Metric) -> Stateful:
+        """Our copy of the user's object, with this epoch's state, on the metric's device."""
+        if (held := self._objects.get(metric.name)) and held[0] is metric.given:
+            if held[2].device == metric.device:
+                return held[1]
+            self._read_nan_flags()
+            self._stored[metric.name] = held[2].changed()
+        own, state = metric.fresh(), Objects()
+        state.device = metric.device
+        state.set_roots({TRACKED: own})
+        state.put(self._stored.pop(metric.name, {}))
+        move_state(own, metric.device)
+        self._objects[metric.name] = metric.given, own, state
+        return own
+
+    def _read_nan_flags(self) -> None:
+        while self._nan_flags:
+            name, nan_flag = self._nan_flags.popitem()
+            self._count(name, float(nan_flag), 0)
 
     def _count(self, name: str, total: float, weight: float) -> None:
         before = self.means.get(name) or (0.0, 0.0)
