@@ -114,12 +114,17 @@ class TorchBlock(Block):
         return {**self._state(member.name), "t": self.counts[member.name]}
 
     def load_state(self, member: Member, state: MemberState) -> None:
-        own = self.copies[member.name]
+        own, group = self.copies[member.name], self.optimizer.param_groups[0]
+        # torch keeps counters on the CPU, where reading is free, unless a kernel has to read them.
+        counts_on_device = group.get("fused") or group.get("capturable")
 
         def adopt(key: str, value: object) -> object:
-            if isinstance(value, Tensor) and key != "step" and (value.ndim or not own.ndim):
+            if not isinstance(value, Tensor):
+                return copy.deepcopy(value)
+            if key != "step" and (value.ndim or not own.ndim):
                 return value.to(own.device, own.dtype, copy=True)
-            return copy.deepcopy(value)
+            stays = value.is_cpu and not counts_on_device
+            return value.to(value.device if stays else own.device, copy=True)
 
         self.counts[member.name] = state.get("t", 0)
         saved = {key: value for key, value in state.items() if key != "t"}
