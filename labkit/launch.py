@@ -52,7 +52,8 @@ def local_team(lab: object, session: Session, size: int) -> Iterator[None]:
             for rank in range(1, size):
                 command = [sys.executable, "-c", _START, name, str(rank), str(size), str(each)]
                 # In a session of its own a worker hears no interrupt: the leader stops it.
-                processes.append(subprocess.Popen(command, start_new_session=True))
+                environment = os.environ | visible_gpus(state.parts.device, rank)
+                processes.append(subprocess.Popen(command, env=environment, start_new_session=True))
             for rank, process in enumerate(processes, 1):
                 _await(folder, rank, process)
             torch.set_num_threads(each)
@@ -68,18 +69,30 @@ def local_team(lab: object, session: Session, size: int) -> Iterator[None]:
                 membership.leave()
 
 
+def visible_gpus(device: torch.device, rank: int) -> dict[str, str]:
+    """Number the GPUs for a worker so that the leader's number means the `rank`-th GPU after it.
+
+    Each tensor then lands on the worker's own GPU as it is unpickled, wherever it is held.
+    """
+    if device.type != "cuda":
+        return {}
+    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = listed.split(",") if listed else [str(index) for index in range(count)]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[(i + rank) % count] for i in range(count))}
+
+
 def serve(lab: Any, folder: str, *numbers: str) -> None:
     """The life of a worker: become the leader's lab, say so, and train until dismissed."""
     rank, size, threads = map(int, numbers)
     torch.set_num_threads(threads)
     warnings.simplefilter("ignore")  # the leader gives the same ones
     try:
-        model, data, settings, tracked, dtype = unpack(Path(folder, "lab").read_bytes(), [lab])
+        parcel = unpack(Path(folder, "lab").read_bytes(), [lab])
+        model, data, settings, tracked, dtype, deterministic, strictness = parcel
         torch.set_default_dtype(dtype)
-        if any(parameter.is_cuda for parameter in model.parameters()):
-            model.to(torch.device("cuda", rank % torch.cuda.device_count()))
+        torch.set_deterministic_debug_mode(strictness)
         state = TrainState(model, data, settings.seed)
-        state.added = tracked
+        state.added, state.deterministic = tracked, deterministic
         state.start(settings)
         lab._session = session = Session(lab, Run(state, 0, settings))
     except Exception as error:
@@ -93,10 +106,9 @@ def serve(lab: Any, folder: str, *numbers: str) -> None:
 
 def _parcel(lab: object, state: TrainState) -> bytes:
     tracked = {address: box for address, box in state.added.items() if address.startswith(TRACKED)}
+    options = torch.get_default_dtype(), state.deterministic, torch.get_deterministic_debug_mode()
     try:
-        return pack(
-            (state.model, state.data, state.settings, tracked, torch.get_default_dtype()), [lab]
-        )
+        return pack((state.model, state.data, state.settings, tracked, *options), [lab])
     except Exception as error:
         raise ValueError(
             "Workers get a pickled copy of the model, the data, the settings and all that their "
@@ -114,7 +126,10 @@ def _await(folder: Path, rank: int, process: subprocess.Popen[bytes]) -> None:
 
 
 def _connect(folder: Path, rank: int, size: int) -> Team:
-    """A group of its own, on loopback only, that leaves torch's default group alone."""
+    """A group of its own, on loopback only, that leaves torch's default group alone.
+
+    It has no NCCL, whose answer to a dead worker is to end the process: here, the user's kernel.
+    """
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], PATIENCE

@@ -78,8 +78,11 @@ class Membership:
 
     def _confer(self, order: str, inspected: bool) -> bool:
         """Pass on the leader's order, and its state if any worker's has changed."""
-        own = (order, self._standing() != self._agreed, inspected, self.run.state.iteration)
-        orders, changed, inspecting, iterations = zip(*self.team.exchange(own))
+        state = self.run.state
+        gpu = self.team.own_gpu({block.device for block in state.parts.layout.blocks})
+        own = (order, self._standing() != self._agreed, inspected, state.iteration, gpu)
+        orders, changed, inspecting, iterations, gpus = zip(*self.team.exchange(own))
+        self.team.choose_back_end(gpus)
         if any(changed):
             self.run.flush()
             self._follow_leader(moved=len(set(iterations)) > 1)

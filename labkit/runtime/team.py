@@ -6,7 +6,7 @@ import atexit
 import functools
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,10 +22,11 @@ class WorkerError(RuntimeError):
 
 
 class Team:
-    """`group` carries the messages and must work on the CPU; `fast` carries the gradients."""
+    """`group` is gloo's, and carries all that `nccl` cannot: messages, and sums on the host."""
 
-    def __init__(self, group: Any, fast: Any = None) -> None:
-        self.group, self.fast = group, fast or group
+    def __init__(self, group: Any, nccl: Any = None) -> None:
+        self.group, self.nccl = group, nccl
+        self._uses_nccl = False
         self.rank, self.size = group.rank(), group.size()
         self.stopped = False  # all have heard of a failure, so nobody is listening
 
@@ -45,9 +46,30 @@ class Team:
                 )
         return [own if rank == self.rank else message[1] for rank, message in enumerate(messages)]
 
+    def own_gpu(self, devices: Collection[torch.device]) -> str | None:
+        """What tells this worker's GPU from all others, if NCCL can reach these devices."""
+        if self.nccl is None or [device.type for device in devices] != ["cuda"]:
+            return None
+        return str(torch.cuda.get_device_properties(*devices).uuid)
+
+    def choose_back_end(self, gpus: Sequence[str | None]) -> None:
+        """NCCL needs each worker on a GPU of its own. `gpus` holds the `own_gpu` of each."""
+        self._uses_nccl = None not in gpus and len(set(gpus)) == self.size
+
     def add_up(self, buffer: Tensor) -> None:
+        """Sum a contiguous buffer over the workers, in place.
+
+        Call it right after an `exchange`. That notices a death, which NCCL would wait out.
+        """
+        if self._uses_nccl and buffer.is_cuda:
+            with torch.cuda.device(buffer.device), self._connected():
+                distributed.all_reduce(buffer, group=self.nccl)
+            return
+        on_host = buffer.cpu()
         with self._connected():
-            distributed.all_reduce(buffer, group=self.fast)
+            distributed.all_reduce(on_host, group=self.group)
+        if on_host is not buffer:
+            buffer.copy_(on_host)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -105,18 +127,18 @@ def launched_together() -> bool:
 
 def launched_team() -> Team:
     if not distributed.is_initialized():
-        distributed.init_process_group(
-            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        )
+        # NCCL connects at its first use, so naming it binds no worker to a GPU.
+        with_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if with_nccl else "gloo")
         atexit.register(_leave)
     return _team_of(distributed.group.WORLD)
 
 
 @functools.lru_cache(maxsize=1)
 def _team_of(world: Any) -> Team:
-    if "gloo" in distributed.get_backend_config(world):
-        return Team(world)
-    return Team(distributed.new_group(backend="gloo"), world)
+    back_ends = distributed.get_backend_config(world)
+    group = world if "cpu:gloo" in back_ends else distributed.new_group(backend="gloo")
+    return Team(group, world if "cuda:nccl" in back_ends else None)
 
 
 def _leave() -> None:

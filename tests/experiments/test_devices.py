@@ -1,5 +1,7 @@
 """Every device present gives the CPU's numbers. A fake GPU checks placement and host reads."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 import labkit as lk
 from labkit.data.trees import leaves
+from labkit.runtime.devices import choose_device, repeatable_kernels, usual_kernels
 from tests.experiments.worker_labs import TwoHeads, weighted_data
 from tests.helpers import assert_weights, fitted, network, points, refused, seeded
 
@@ -44,8 +47,6 @@ def test_a_device_trains_travels_and_saves_as_the_cpu_does(device, micro_batch, 
 
 @pytest.mark.parametrize("present", [("cuda", "mps"), ("mps",), ()])
 def test_auto_takes_cuda_then_mps_then_the_cpu(monkeypatch, present):
-    from labkit.runtime.devices import choose_device
-
     monkeypatch.setattr(torch.cuda, "is_available", lambda: "cuda" in present)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: "mps" in present)
     assert choose_device("auto").type == (*present, "cpu")[0]
@@ -54,6 +55,57 @@ def test_auto_takes_cuda_then_mps_then_the_cpu(monkeypatch, present):
 def test_a_device_that_is_not_there_is_refused():
     with refused("cuda:99", "cpu"):
         lk.Lab(network(), lk.Data(*points()), loss="crossentropy", device="cuda:99")
+
+
+@pytest.mark.parametrize(
+    ("name", "rank", "current", "expected"),
+    [
+        ("auto", 1, 0, 1),
+        ("cuda", 1, 0, 1),
+        ("cuda", 5, 0, 1),
+        ("cuda", 1, 3, 3),
+        ("cuda:0", 1, 0, 0),
+    ],
+)
+def test_under_torchrun_each_worker_takes_its_own_gpu(monkeypatch, name, rank, current, expected):
+    now = [current]
+    monkeypatch.setenv("LOCAL_RANK", str(rank))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: now[-1])
+    monkeypatch.setattr(torch.cuda, "set_device", now.append)
+    monkeypatch.setattr(torch, "empty", lambda size, device: None)
+    assert choose_device(name) == torch.device("cuda", expected)
+    assert now[-1] == expected
+
+
+def kernel_settings():
+    return {
+        "on": torch.are_deterministic_algorithms_enabled(),
+        "only warns": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "fills": torch.utils.deterministic.fill_uninitialized_memory,
+        "cudnn": (torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark),
+    }
+
+
+@pytest.mark.parametrize("users", ["default", "warn", "error"])
+def test_the_users_kernel_settings_are_never_weakened_and_come_back(monkeypatch, request, users):
+    request.addfinalizer(lambda: torch.set_deterministic_debug_mode("default"))
+    torch.set_deterministic_debug_mode(users)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    before, environment, gpu = kernel_settings(), dict(os.environ), torch.device("cuda")
+    expected = {"on": True, "only warns": users != "error", "fills": users != "default"}
+    expected["cudnn"] = True, False
+    with pytest.raises(KeyboardInterrupt), repeatable_kernels(gpu):
+        with repeatable_kernels(gpu):  # as when one lab calls another
+            assert kernel_settings() == expected
+        with usual_kernels():
+            assert kernel_settings()["on"] == before["on"]
+        assert kernel_settings() == expected and os.environ == environment
+        raise KeyboardInterrupt
+    assert kernel_settings() == before
+    with repeatable_kernels(torch.device("cpu")):
+        assert kernel_settings() == before
 
 
 class Host(TorchFunctionMode):

@@ -4,6 +4,8 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,8 @@ import torch
 from torch import nn
 
 import labkit as lk
+from labkit import launch
+from labkit.runtime import team
 from tests.experiments import worker_labs
 from tests.experiments.worker_labs import outcome, own_batches, regression_lab, two_headed_lab
 from tests.helpers import assert_weights, noisy_lab, refused, weights_of
@@ -100,6 +104,70 @@ def test_what_cannot_reach_a_worker_is_refused():
         lab.fit(workers=2, progress=False)
 
 
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [(None, ["1,2,0", "2,0,1", "0,1,2"]), ("7,4,5", ["4,5,7", "5,7,4", "7,4,5"])],
+)
+def test_each_local_worker_sees_another_gpu_under_the_leaders_number(monkeypatch, listed, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if listed:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    found = [launch.visible_gpus(torch.device("cuda", 1), rank) for rank in (1, 2, 3)]
+    assert found == [{"CUDA_VISIBLE_DEVICES": gpus} for gpus in expected]
+    assert launch.visible_gpus(torch.device("cpu"), 1) == {}
+
+
+class Group(SimpleNamespace):
+    """Stands in for a process group of two."""
+
+    __hash__ = object.__hash__
+
+    def rank(self):
+        return 0
+
+    def size(self):
+        return 2
+
+
+@pytest.mark.parametrize(
+    ("back_ends", "own", "other", "expected"),
+    [
+        ("cpu:gloo,cuda:nccl", ["cuda:0"], "GPU 1", "nccl"),
+        ("cuda:nccl", ["cuda:0"], "GPU 1", "nccl"),
+        ("cuda:nccl", ["cuda:1"], "GPU 1", "gloo"),  # NCCL refuses two workers on one GPU
+        ("cuda:nccl", ["cuda:0"], None, "gloo"),
+        ("cuda:nccl", ["cpu"], None, "gloo"),
+        ("cuda:nccl", ["cuda:0", "cuda:2"], "GPU 1", "gloo"),
+        ("cpu:gloo,cuda:gloo", ["cuda:0"], "GPU 1", "gloo"),
+        ("cpu:gloo,cuda:gloo", ["mps"], None, "gloo"),
+    ],
+)
+def test_nccl_gets_only_what_it_can_carry(monkeypatch, back_ends, own, other, expected):
+    def all_reduce(buffer, group):
+        kind = "cuda" if buffer.is_cuda else "cpu"
+        used.append((kind, dict(pair.split(":") for pair in group.back_ends.split(","))[kind]))
+
+    used, devices = [], [torch.device(name) for name in own]
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: group.back_ends)
+    monkeypatch.setattr(
+        torch.distributed, "new_group", lambda backend: Group(back_ends=f"cpu:{backend}")
+    )
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=f"GPU {gpu.index}")
+    )
+    buffer = SimpleNamespace(device=devices[0], is_cuda=devices[0].type == "cuda")
+    buffer.cpu, buffer.copy_ = lambda: torch.zeros(1), lambda summed: None
+
+    two = team._team_of.__wrapped__(Group(back_ends=back_ends))
+    two.choose_back_end([two.own_gpu(devices), other])
+    two.add_up(buffer)
+    assert used == [("cuda", "nccl") if expected == "nccl" else ("cpu", "gloo")]
+    assert "cpu:gloo" in two.group.back_ends  # for the messages
+
+
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory):
     """What each of two `torchrun` nodes on loopback found, and their folder."""
@@ -152,3 +220,14 @@ def test_trouble_on_one_node_stops_all_with_equal_parameters(nodes, scene):
     assert all(weight.isfinite().all() for weight in first["weights"].values())
     if scene == "error on one":
         assert "Worker 1" in first["message"] and "the disk is full" in first["message"]
+
+
+def test_a_node_that_dies_in_the_sum_leaves_the_other_at_a_whole_step(nodes):
+    folder = nodes[1]
+    assert "A worker died" in (folder / "death").read_text("utf-8")
+    alone, survivor = two_headed_lab(), two_headed_lab()
+    survivor.load(folder / "survivor")
+    assert survivor.iteration == 2
+    alone.fit(steps=4, progress=False)
+    survivor.fit(steps=2, progress=False)
+    assert_same_outcome(outcome(survivor), outcome(alone))

@@ -108,6 +108,16 @@ def main(folder):
         results["error on one"] = outcome(lab, message=str(error))
     torch.save(results, folder / f"results {rank}")
 
+    lab = two_headed_lab()
+    lab.fit(steps=2, progress=False)
+    if rank == 1:  # with status 0, so that torchrun leaves the other worker to find out
+        torch.distributed.all_reduce = lambda *arguments, **options: os._exit(0)
+    try:
+        lab.fit(steps=2, progress=False)
+    except RuntimeError as error:
+        (folder / "death").write_text(str(error), "utf-8")
+        lab.save(folder / "survivor")
+
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
