@@ -2,6 +2,7 @@
 # make test         run the tests, and compare every notebook with its stored outputs
 # make lint         check style and types
 # make bench        measure speed and memory; ONLY="rivals" for some topics
+# make gpu          run the device tests and the step benchmark on this machine's GPU
 # make notebooks    refresh the stored outputs; ONLY=notebooks/tour.ipynb for one
 #
 # Each sets up .venv first. On Linux pip's default torch is a CUDA build of several GB: for another,
@@ -13,7 +14,7 @@ PINS := binder/requirements.txt
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: lab test lint bench notebooks
+.PHONY: lab test lint bench gpu notebooks
 
 lab: $(READY)
 	$(BIN)/labkit notebooks $(ARGS)
@@ -29,6 +30,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m tests.benchmarks $(ONLY)
+
+gpu: $(READY)
+	@$(BIN)/python -m tests.standin.real_gpu
 
 notebooks: $(READY)
 	$(BIN)/python -m tests.notebooks.refresh $(ONLY)
