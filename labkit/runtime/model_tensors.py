@@ -52,7 +52,8 @@ class ModelTensors:
 
     def digests(self) -> dict[str, int]:
         """The `digest` of each tensor, with one wait for each accelerator."""
-        tensors, fetched = self.tensors(), {}
+        tensors = self.tensors()
+        fetched: dict[str, int] = {}
         far = {n: t for n, t in tensors.items() if not (t is None or t.is_cpu or _has_no_values(t))}
         for device in {tensor.device for tensor in far.values()}:
             sums = {name: _sums(tensor) for name, tensor in far.items() if tensor.device == device}
@@ -97,6 +98,7 @@ class FrozenParameters:
         self.max_bytes = max_bytes
         self.first: dict[str, tuple[int, Tensor | None]] = {}
         self.written: dict[str, tuple[int, Tensor] | None] = {}  # those that have changed
+        self.moved: dict[str, int] = {}  # the first value's checksum on another kind of device
 
     def copy(self, frozen: Mapping[str, Tensor], quick: bool) -> Values:
         """A quick copy takes a parameter that has never changed to be unchanged still."""
@@ -107,10 +109,14 @@ class FrozenParameters:
             checksum = self.first[name][0] if trusted else digest(parameter)
             if name not in self.first:
                 self.first[name] = checksum, copy_of(parameter) if fits else None
-            if checksum == self.first[name][0]:
-                values[name] = checksum
+            first, latest = self.first[name][0], self.written.get(name)
+            known = first, self.moved.get(name), latest and latest[0]
+            if checksum not in known and _digest_elsewhere(parameter) == first:
+                self.moved[name] = checksum
+                self.written.pop(name, None)
+            if checksum in (first, self.moved.get(name)):
+                values[name] = first
                 continue
-            latest = self.written.get(name)
             if latest is None or latest[0] != checksum:
                 latest = self.written[name] = checksum, parameter.detach().clone()
             values[name] = latest[1]
@@ -118,16 +124,16 @@ class FrozenParameters:
 
     def notice(self, digests: Mapping[str, int]) -> None:
         for name, (checksum, _) in self.first.items():
-            if digests.get(name) != checksum:
+            if digests.get(name) not in (checksum, self.moved.get(name, checksum)):
                 self.written.setdefault(name, None)
 
     def forget(self) -> None:
-        self.first, self.written = {}, {}
+        self.first, self.written, self.moved = {}, {}, {}
 
     def keep(self, parameters: Mapping[str, Tensor], names: Collection[str]) -> None:
         """Copy the first values of these parameters, which are about to be written."""
         for name, (checksum, value) in self.first.items():
-            if value is None and name in names and digest(parameters[name]) == checksum:
+            if value is None and name in names and has_digest(parameters[name], checksum):
                 self.first[name] = checksum, copy_of(parameters[name])
 
     def value(self, name: str, checksum: int) -> Tensor | None:
@@ -140,7 +146,7 @@ class FrozenParameters:
             name
             for name, value in values.items()
             if isinstance(value, int) and self.value(name, value) is None
-            if digest(parameters[name]) != value
+            if not has_digest(parameters[name], value)
         ]
 
     def to_write(
@@ -152,7 +158,7 @@ class FrozenParameters:
         for name, checksum in values.items():
             if isinstance(checksum, Tensor) or (quick and name not in self.written):
                 continue
-            if digest(parameters[name]) != checksum:
+            if not has_digest(parameters[name], checksum):
                 if (value := self.value(name, checksum)) is not None:
                     tensors[name] = value
                 else:
@@ -206,6 +212,18 @@ def digest(tensor: Tensor | None) -> int:
     if not tensor.is_cpu:
         return _checksum(tensor, _sums(tensor).cpu())
     return _checksum(tensor, tensor if ready else _octets(tensor))
+
+
+def has_digest(tensor: Tensor, checksum: int) -> bool:
+    """Whether this is its digest, be that taken on the CPU or on an accelerator."""
+    return digest(tensor) == checksum or _digest_elsewhere(tensor) == checksum
+
+
+def _digest_elsewhere(tensor: Tensor) -> int:
+    """The digest that a CPU tensor would have on an accelerator, and the other way round."""
+    if _has_no_values(tensor):
+        return 0
+    return _checksum(tensor, _sums(tensor)) if tensor.is_cpu else digest(tensor.cpu())
 
 
 def _sums(tensor: Tensor) -> Tensor:
