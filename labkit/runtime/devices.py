@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils import deterministic as _deterministic
+import torch.utils.deterministic
 
 # The values of torch's deterministic debug mode. It is the switch of
 # `use_deterministic_algorithms`, which would also import the compiler and overwrite its settings.
@@ -56,7 +56,8 @@ def repeatable_kernels(device: torch.device) -> Iterator[None]:
     if device.type == "cpu":
         yield
         return
-    cudnn, memory = torch.backends.cudnn, _deterministic
+    cudnn = torch.backends.cudnn
+    memory: Any = torch.utils.deterministic  # its types leave out its one setting
     before = cudnn.deterministic, cudnn.benchmark, memory.fill_uninitialized_memory, _switched_on
     mode = torch.get_deterministic_debug_mode()
     try:

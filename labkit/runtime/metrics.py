@@ -17,7 +17,7 @@ from torch import Tensor
 
 from labkit.data.trees import map_tree
 from labkit.engine.losses import Loss, Term
-from labkit.engine.metrics import ModelMetric, WholeSetMetric, weighted_sums
+from labkit.engine.metrics import ModelMetric, WholeSetMetric, perplexity, weighted_sums
 from labkit.engine.patterns import name_of
 from labkit.engine.step import Step
 from labkit.engine.values import align, divide, no_grad, readable, widen
@@ -39,6 +39,10 @@ from labkit.runtime.objective import BARE, Head, Objective, per_output
 
 Number = Tensor | float  # on an accelerator it stays a tensor until someone looks
 RESERVED = ("loss", "val_loss", "penalty", "lr", "iteration")
+_FOR_TENSORS: dict[object, Callable[[Tensor], Tensor]] = {
+    math.sqrt: torch.sqrt,
+    perplexity: torch.exp,
+}
 
 
 class _GaveDict(Exception):
@@ -118,9 +122,10 @@ class Metric:
         return weighted_sums(values, weights, mask)
 
     def value(self, total: Tensor | float, weight: Tensor | float) -> Tensor | float:
-        if isinstance(total, Tensor):  # it stays on its device until someone looks
-            return divide(total, weight)
-        mean = total / float(weight) if weight else math.nan
+        if isinstance(total, Tensor) and not readable(total):  # it stays on its device
+            quotient = divide(total, weight)
+            return _FOR_TENSORS[self.finish](quotient) if self.finish else quotient
+        mean = float(total) / float(weight) if weight else math.nan
         return self.finish(mean) if self.finish else mean
 
     def sample(self, step: Step) -> Sample:
@@ -275,7 +280,7 @@ class Metrics:
                 self.columns.rises.pop(metric.name, None)
                 metrics[place : place + 1] = map(metric.for_key, keys.args)
                 return self._measure(step)
-            if readable(total):
+            if total.is_cpu and readable(total):
                 total, weight = total.item(), float(weight)
             step.details.counts[metric.name] = total, weight
             values[metric.name] = metric.value(total, weight)

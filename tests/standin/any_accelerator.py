@@ -179,6 +179,12 @@ def test_a_stages_state_is_loaded_onto_the_device(device, tmp_path):
     assert_every_way_gives_the_same_bits(build, tmp_path / "run")
 
 
+def test_a_stage_reads_the_metrics_that_the_history_gets(device):
+    lab, seen = small_lab(device, metrics=["perplexity"]), []
+    lab.stages.insert_after("metrics", lambda step: seen.append(float(step.metrics["perplexity"])))
+    np.testing.assert_allclose(fitted(lab, 3).history.values("perplexity"), seen, rtol=1e-5)
+
+
 def test_a_nan_between_checks_is_traced_to_its_step(device):
     x, y = points(40)
     x[17, 0] = torch.nan

@@ -62,6 +62,14 @@ def test_nor_does_one_with_every_setting(device, gauges, micro_batch):
     assert waits_per_step(lab, gauges) == 0
 
 
+def test_nor_does_one_whose_frozen_layer_was_moved_there(device, gauges):
+    model = network()
+    model[0].requires_grad_(False)
+    lab = fitted(lk.Lab(model, lk.Data(*points(160), batch_size=8), loss="crossentropy"), 2)
+    lab.set(device=device)
+    assert waits_per_step(lab, gauges) == 0
+
+
 def test_a_call_waits_no_more_often_for_more_layers(device, gauges):
     def waits(layers):
         model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(layers)])
