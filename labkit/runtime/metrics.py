@@ -331,7 +331,7 @@ class Metrics:
 def move_state(metric: Stateful, device: torch.device) -> None:
     """Move the batches that a torchmetrics object has gathered, which may come from elsewhere."""
     for part in metric.modules() if isinstance(metric, torch.nn.Module) else ():
-        if torchmetrics_in(part) and not getattr(part, "compute_on_cpu", False):
+        if not getattr(part, "compute_on_cpu", True):  # a collection has no such option
             for name, value in getattr(part, "metric_state", {}).items():
                 setattr(part, name, map_tree(lambda tensor: tensor.to(device), value))
 

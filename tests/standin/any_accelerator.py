@@ -117,8 +117,8 @@ def test_a_weight_changed_by_hand_is_noticed(device):
 
 def with_metric_objects(device):
     kinds = torchmetrics.classification  # one adds up counts, and one keeps a list of batches
-    metrics = [kinds.MulticlassF1Score(3), kinds.MulticlassHingeLoss(3)]
-    metrics += [kinds.MulticlassCalibrationError(3)] * (device != "mps")
+    both = [kinds.MulticlassF1Score(3), kinds.MulticlassCalibrationError(3)]
+    metrics = [kinds.MulticlassHingeLoss(3), torchmetrics.MetricCollection(both)]
     return small_lab(device, metrics=metrics, average=lk.Average(0.9))
 
 

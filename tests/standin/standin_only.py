@@ -65,8 +65,9 @@ def test_nor_does_one_with_every_setting(device, gauges, micro_batch):
 def test_nor_does_one_whose_frozen_layer_was_moved_there(device, gauges):
     model = network()
     model[0].requires_grad_(False)
-    lab = fitted(lk.Lab(model, lk.Data(*points(160), batch_size=8), loss="crossentropy"), 2)
+    lab = fitted(lk.Lab(model, lk.Data(*points(320), batch_size=8), loss="crossentropy"), 2)
     lab.set(device=device)
+    fitted(lab, 16)  # frozen values are checked in the steps 1, 2, 4, 8, 16, 32 and so on
     assert waits_per_step(lab, gauges) == 0
 
 
