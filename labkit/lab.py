@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import MappingProxyType
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from torch import nn
@@ -21,10 +21,12 @@ from labkit.engine.schedules import base_of, has_base
 from labkit.engine.step import Step
 from labkit.engine.updaters import Adam
 from labkit.journal import checkpoint
+from labkit.journal.disk import open_disk
 from labkit.journal.forks import check_independent, fork_run
 from labkit.journal.history import History
 from labkit.journal.run import Run, nothing_to_train
 from labkit.journal.view import Status
+from labkit.journal.waiting import waiting
 from labkit.journal.workers import Membership
 from labkit.launch import local_team
 from labkit.runtime import evaluation
@@ -65,6 +67,8 @@ class Lab:
     | `micro_batch` | the most rows to run through the model at once |
     | `precision`, `device` | "bf16" or "fp16"; "auto" or a device, to which the model is moved |
     | `seed`, `snapshot_bytes` | the lab's own random stream; the memory for rewinding |
+    | `snapshot_dir` | where snapshots go beyond that memory: the user's cache; False for nowhere |
+    | `snapshot_disk_bytes` | their budget there: a third of the free space, up to 64 GiB |
     | `deterministic` | whether to ask an accelerator for kernels that repeat their bits |
 
     With several outputs, the losses, weights and metrics take one value for all, or a dict by name.
@@ -103,6 +107,8 @@ class Lab:
         device: Any = None,
         seed: int = 0,
         snapshot_bytes: int = 2**28,
+        snapshot_dir: str | os.PathLike[str] | Literal[False] | None = None,
+        snapshot_disk_bytes: int | None = None,
         deterministic: bool = True,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -130,6 +136,7 @@ class Lab:
             seed=seed,
         )
         budget = whole_number(snapshot_bytes, "snapshot_bytes", 0)
+        disk = open_disk(snapshot_dir, snapshot_disk_bytes)
         if (device := choose_device(device)) is not None:
             model.to(device)
         state = TrainState(model, data, settings.seed)
@@ -137,7 +144,7 @@ class Lab:
         state.start(settings)
         if not state.parts.layout.members:
             raise nothing_to_train()
-        self._session = session = Session(self, Run(state, budget, settings))
+        self._session = session = Session(self, Run(state, budget, disk, settings))
         if launched_together():
             session.membership = Membership(session.run, launched_team())
         pause_others(model, but=session)
@@ -485,9 +492,13 @@ class Lab:
         0.01
         """
         run, label = self._run, "; ".join(f"{k}={spell(value)}" for k, value in changes.items())
-        budget = whole_number(
-            changes.pop("snapshot_bytes", run.journal.budget), "snapshot_bytes", 0
-        )
+        snapshots, disk = run.journal.snapshots, run.journal.snapshots.disk
+        if "snapshot_dir" in changes or "snapshot_disk_bytes" in changes:
+            disk = open_disk(
+                changes.pop("snapshot_dir", False if disk is None else disk.given),
+                changes.pop("snapshot_disk_bytes", disk and disk.max_bytes),
+            )
+        budget = whole_number(changes.pop("snapshot_bytes", snapshots.budget), "snapshot_bytes", 0)
         device = choose_device(changes.pop("device", None))
         if "stages" in changes:
             raise ValueError("Stages are changed through lab.stages.")
@@ -502,9 +513,9 @@ class Lab:
             self._reconfigure(settings.changed(**changes), label)
         if device is not None:
             self.model.to(device)
-        if device is not None or budget != run.journal.budget:
+        if device is not None or (budget, disk) != (snapshots.budget, snapshots.disk):
             with self._session.changing(), run.suspended():
-                run.resize(budget)
+                run.resize(budget, disk)
                 run.replay.make_reachable()
 
     # Looking, which changes nothing.
@@ -572,10 +583,12 @@ class Lab:
         wanted = list(range(0, self.iteration, whole_number(every, "every")) if at is None else at)
         for iteration in wanted if at is not None else ():
             self._check_recorded(iteration, self.history.length - 1)
-        run, results = self._run, {}
+        run = self._run
+        results: dict[int, T] = {}
         with run.call(), run.suspended():
-            with run.replay.excursion():
+            with run.replay.excursion(), waiting("Tracing", len(set(wanted))) as tick:
                 for iteration in sorted(set(wanted)):
+                    tick(len(results))
                     results[iteration] = look(run.executor, fn, run.replay.visit(int(iteration)))
             run.replay.tell_of_drift()
         return [results[iteration] for iteration in wanted]
@@ -622,16 +635,18 @@ class Lab:
         child._label = label or f"fork at step {self.iteration}"
         return child
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, frozen: bool = True) -> None:
         """Write the whole training state, with history and edits, to one file, atomically.
 
-        The file holds tensors and JSON, and no code. An open step is not part of it.
+        The file holds tensors and JSON, and no code. An open step is not part of it. With
+        `frozen=False` it leaves out the frozen parameters that have never changed, such as a
+        pretrained backbone, and then loads only into a model that has the very same ones.
 
         >>> lab.fit(steps=3, progress=False)
         >>> lab.save("run.safetensors")
         """
         with self._run.call(), self._run.suspended():
-            checkpoint.save(self._run, path)
+            checkpoint.save(self._run, path, frozen)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take over a saved run, with its settings. Build the lab with the same code first.

@@ -81,7 +81,7 @@ def serve(lab: Any, folder: str, *numbers: str) -> None:
         state = TrainState(model, data, settings.seed)
         state.added = tracked
         state.start(settings)
-        lab._session = session = Session(lab, Run(state, 0, settings))
+        lab._session = session = Session(lab, Run(state, 0, None, settings))
     except Exception as error:
         Path(folder, f"failed {rank}").write_text(f"{type(error).__name__}: {error}", "utf-8")
         return

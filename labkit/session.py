@@ -36,7 +36,7 @@ class Session:
     """It holds its lab weakly, so that a lab that nothing refers to stops playing."""
 
     def __init__(self, lab: RunControl, run: Run) -> None:
-        self.run, self.state, self._lab = run, run.state, weakref.ref(lab)
+        self.run, self.state, self._lab = run, run.state, weakref.ref(lab, self._let_go)
         run.listener = self
         self.status: Status = "idle"
         self.error: Exception | None = None  # what stopped Play
@@ -49,6 +49,11 @@ class Session:
         self._model_changed_by_watcher = False
         self._task: asyncio.Task[None] | None = None
         self._next_frame = 0.0
+
+    def _let_go(self, lab: object) -> None:
+        """The lab is gone. Free its memory and its files now, and not at the next collection."""
+        self.run.journal.snapshots.reset([])
+        self.run.journal.snapshots.disk = None
 
     # What the run reports.
 
@@ -107,6 +112,7 @@ class Session:
             if until is not None and look(run.executor, until, open.shown):
                 self.stopping = True
             run.validate()
+            del open  # and its buffers, before the next step needs that memory
             if time.perf_counter() >= deadline:
                 return
 

@@ -24,3 +24,10 @@ def _interrupts_raise():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _snapshots_stay_out_of_the_users_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("labkit.journal.disk.default_folder", lambda: tmp_path_factory.getbasetemp())
+        yield

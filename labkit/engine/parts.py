@@ -55,20 +55,20 @@ class Parts(Protocol):
     def gather(self, field: str, tensors: Mapping[str, Tensor]) -> ByName:
         """The same values, laid end to end so that one call can work on them all."""
 
-    def clip(self, step: Step) -> ByName:
-        """`step.gradients` within their limit: see `clipping.py`."""
+    def clip(self, gradients: ByName) -> ByName:
+        """The gradients within their limit: see `clipping.py`."""
 
-    def regularize(self, step: Step) -> ByName:
-        """`step.clipped` plus the gradient of each penalty: see `regularizers.py`."""
+    def regularize(self, step: Step, gradients: ByName) -> ByName:
+        """The gradients plus that of each penalty: see `regularizers.py`."""
 
-    def update(self, step: Step) -> ByName:
-        """What each updater's rule makes of `step.regularized`: see `updaters.py`."""
+    def update(self, step: Step, gradients: ByName) -> ByName:
+        """What each updater's rule makes of the gradients: see `updaters.py`."""
 
-    def decay(self, step: Step) -> ByName:
-        """`step.updates` plus weight decay: see `regularizers.py`."""
+    def decay(self, step: Step, updates: ByName) -> ByName:
+        """The updates plus weight decay: see `regularizers.py`."""
 
-    def side_by_side(self, step: Step, field: str) -> tuple[list[Tensor], list[Tensor]]:
-        """The parameters that have a value in this field, and those values."""
+    def side_by_side(self, updates: ByName) -> tuple[list[Tensor], list[Tensor]]:
+        """The parameters that have an update, and their updates."""
 
     def average(self) -> ByName:
         """The running averages, after one more step: see `averaging.py`."""

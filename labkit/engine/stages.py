@@ -1,6 +1,8 @@
 """The training step: twelve stages, in the order they run. Each reads the step and adds to it.
 
 The decorators make up the table `STAGES`. `parts` holds what the lab was built with.
+No stage needs `activation_gradients`, `updater_state` or `changes`, so those are filled in only for
+someone who looks at the step, by `runtime/inspection.py`.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ class StageSpec:
     function: StageFunction
     fills: tuple[str, ...]
     editable: tuple[str, ...]  # what later stages still read, when a step is paused after it
-    source: str  # the field that it transforms into the first that it fills
+    source: str  # the field that it reads and transforms, which `explain` shows beside the result
     required: str  # the field that a replacement must set
 
 
@@ -38,7 +40,7 @@ STAGES: dict[str, StageSpec] = {}
 def stage(
     fills: str, editable: str, source: str = "", required: str = ""
 ) -> Callable[[StageFunction], StageFunction]:
-    """Enter a function in the table, as the next stage."""
+    """Enter a function in the table, as the next stage. Field names are separated by spaces."""
 
     def enter(function: StageFunction) -> StageFunction:
         spec = StageSpec(function, tuple(fills.split()), tuple(editable.split()), source, required)
@@ -113,13 +115,13 @@ def backward(step: Step, parts: Parts) -> None:
 @stage(fills="clipped", editable="clipped lr", source="gradients")
 def clip(step: Step, parts: Parts) -> None:
     """Clip or normalize the gradient."""
-    step.clipped = parts.clip(step)
+    step.clipped = parts.clip(step.gradients)
 
 
 @stage(fills="regularized", editable="regularized lr", source="clipped")
 def regularize(step: Step, parts: Parts) -> None:
     """Add the gradients of the L1 and L2 penalties."""
-    step.regularized = parts.regularize(step)
+    step.regularized = parts.regularize(step, step.clipped)
 
 
 @stage(
@@ -130,19 +132,19 @@ def regularize(step: Step, parts: Parts) -> None:
 )
 def update(step: Step, parts: Parts) -> None:
     """Turn the gradient into an update, with each block's updater."""
-    step.updates = parts.update(step)
+    step.updates = parts.update(step, step.regularized)
 
 
 @stage(fills="decayed", editable="decayed", source="updates")
 def decay(step: Step, parts: Parts) -> None:
     """Add weight decay to the update, where the updater cannot rescale it."""
-    step.decayed = parts.decay(step)
+    step.decayed = parts.decay(step, step.updates)
 
 
 @stage(fills="changes", editable="changes")
 def apply(step: Step, parts: Parts) -> None:
     """Subtract the update from the parameters."""
-    parameters, updates = parts.side_by_side(step, "decayed")
+    parameters, updates = parts.side_by_side(step.decayed)
     if parameters:
         with no_grad():
             torch._foreach_sub_(parameters, updates)  # parameter -= update, for each

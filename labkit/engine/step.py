@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from labkit.data.batches import Batch
 from labkit.data.display import Table
+from labkit.data.trees import copy_tree
 from labkit.engine.activations import Activations
 
 FILLED_BY: dict[str, str] = {}  # the stage of each field, as the table in `stages.py` declares it
@@ -63,7 +64,7 @@ class Step:
     @property
     def filled(self) -> list[str]:
         """The fields that the stages have filled so far."""
-        return [name for name in FILLED_BY if name in vars(self)]
+        return [name for name in FILLED_BY if has(self, name)]
 
     def explain(self, stage: str | None = None) -> Table:
         """What a stage produced, as a table. By default, the last stage done.
@@ -98,6 +99,9 @@ class Step:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> object:
+            if name != "details" and name in getattr(vars(self).get("details"), "lazy", ()):
+                setattr(self, name, copy_tree(self.details.lazy[name]()))
+                return getattr(self, name)
             if name not in FILLED_BY:
                 raise AttributeError(f"A step has no field {name!r}. It has {self.filled}.")
             stage, fields = FILLED_BY[name], list(FILLED_BY)
@@ -160,6 +164,7 @@ class Details:
     counts: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # each metric's sum, divisor
     samples: dict[str, list[Any]] = field(default_factory=dict)  # for metrics that keep state
     before: dict[str, Tensor] | None = None  # the parameters, if they were copied
+    lazy: dict[str, Callable[[], Any]] = field(default_factory=dict)  # fields made when read
     filled_by: dict[str, str] | None = None  # in an inspected step, who last wrote each field
 
 
@@ -174,7 +179,17 @@ class Display(Protocol):
 
 def has(step: Step, name: str) -> bool:
     """Whether a field is filled. It is `hasattr`, less the cost of an error message."""
-    return name in vars(step)
+    return name in vars(step) or name in step.details.lazy
+
+
+def is_unread(step: Step, name: str) -> bool:
+    """Whether a field is still to be made when someone reads it."""
+    return name in step.details.lazy and name not in vars(step)
+
+
+def glance(step: Step, name: str, default: object = None) -> Any:
+    """A field's value, only to be read. One that is still to be made is not copied or kept."""
+    return step.details.lazy[name]() if is_unread(step, name) else getattr(step, name, default)
 
 
 def added_fields(step: Step) -> list[str]:

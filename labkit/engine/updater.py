@@ -166,7 +166,7 @@ class Elementwise(Updater):
         return "\n".join(turn + [f"{name} = {value}" for name, value in self._equations()])
 
     def _equations(self) -> list[tuple[str, str]]:
-        """The rule under these options, as assignments in order. State starts at zero."""
+        """The rule under these options, as assignments from the gradient g to the update u."""
         raise NotImplementedError
 
     def _with_momentum(self, velocity: str, update: str, without: str) -> list[tuple[str, str]]:
@@ -178,6 +178,7 @@ class Elementwise(Updater):
         return [("velocity", velocity), ("u", update)] if momentum else [("u", without)]
 
     def _check(self) -> None:
+        """Options are checked by their usual names. Override this for bounds of your own."""
         for key, value in self._options.items():
             if key == "betas":
                 if not isinstance(value, (tuple, list)) or len(value) != 2:
@@ -189,7 +190,7 @@ class Elementwise(Updater):
         if "betas" in self._options:
             self._options["betas"] = tuple(self._options["betas"])
         if self._options.get("nesterov"):
-            if not self._options["momentum"] or self._options["dampening"]:
+            if not self._options.get("momentum") or self._options.get("dampening"):
                 raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
 
     def _arguments(self) -> Options:

@@ -1,4 +1,4 @@
-"""The built-in updaters. Each rule writes its result to `state.out`, which saves a copy.
+"""The built-in updaters. Each rule writes its result to `state.out`, which avoids a copy.
 
 To add one, write its rule and its class here. Checkpoints, sweeps and export then know it.
 """

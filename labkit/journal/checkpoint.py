@@ -2,35 +2,41 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 import warnings
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from labkit.data.stored import Stored, loaded
 from labkit.journal import checkpoint_file, provenance
+from labkit.journal.checkpoint_file import Document
 from labkit.journal.codec import Decoder, Encoder, MissingCode
-from labkit.journal.events import Configured, Event, Payload, Snapshot
-from labkit.journal.journal import least_useful
+from labkit.journal.events import Configured, Event, Payload
 from labkit.journal.run import Run
+from labkit.journal.snapshots import Snapshot, Snapshots, least_useful, size_of
 from labkit.runtime.copies import equal
 from labkit.runtime.given_gradients import Given
+from labkit.runtime.model_tensors import digest
 from labkit.runtime.objects import Entries
 from labkit.runtime.settings import Settings
-from labkit.runtime.state import State, TrainState
+from labkit.runtime.state import EVERYTHING, LARGE_PARTS, State, TrainState
 
 # For the snapshots that replay could rebuild, which only make a loaded run rewind quickly.
 MAX_SPARE_SNAPSHOTS, MAX_SPARE_BYTES = 32, 2**22
 
 
-def save(run: Run, path: str | os.PathLike[str]) -> None:
+def save(run: Run, path: str | os.PathLike[str], frozen: bool) -> None:
     state, journal, encoder = run.state, run.journal, Encoder()
     if not journal.has_future(state.iteration):
         run.branch()
     settings: dict[Settings, int] = {run.built_with: 0}
-    present, left_out = state.copy(), {}
-    frozen = {n: v for n, v in present["parameters"].items() if isinstance(v, int)}
+    state.stamp()
+    present, left_out = state.copy(quick=True, live=True), {}
 
     def storable(entries: Entries) -> Entries:
         found = {}
@@ -44,15 +50,12 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
         return found
 
     def state_of(copy: State, place: str) -> Any:
-        # A checksum stays where it stands for the present value, or for one that is lost.
-        parameters = {
-            name: first
-            if isinstance(value, int)
-            and frozen.get(name) != value
-            and (first := state.frozen.value(name, value)) is not None
-            else value
-            for name, value in copy["parameters"].items()
-        }
+        parameters = dict(copy["parameters"])
+        for name, value in copy["parameters"].items():
+            if isinstance(value, int) and value == state.digests[name]:
+                parameters[name] = None  # as it is at present
+            elif isinstance(value, int) and (first := state.frozen.value(name, value)) is not None:
+                parameters[name] = first
         cursor, tally = copy["cursor"], copy["tally"]
         own = {
             "settings": settings.setdefault(copy["settings"], len(settings)),
@@ -73,12 +76,15 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
             )
         return [event.iteration, event.label, event.kind, encoder.encode(payload, "edits")]
 
-    present["parameters"] |= {
-        name: state.tensors.parameters[name].detach().clone() for name in frozen
-    }
+    own, trained = state.tensors.parameters, state.parts.layout.members
+    unchanged = [n for n in own if n not in trained and state.pristine.get(n) == state.digests[n]]
+    present["parameters"] = {name: parameter.detach() for name, parameter in own.items()}
+    absent = {} if frozen else {name: present["parameters"].pop(name) for name in unchanged}
     changing = state.objects.by_owner(state.objects.initial)
     document = {
         "present": state_of(present, "present"),
+        "unchanged": unchanged,
+        "absent": {name: [_form(value), digest(value.cpu())] for name, value in absent.items()},
         "history": encoder.encode(journal.metrics(), "history"),
         "first": journal.first,
         "applied": journal.applied,
@@ -93,14 +99,14 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
     encoder.packing = True
     document |= {
         "snapshots": [
-            [snapshot.applied, state_of(snapshot.state, "snapshots"), snapshot.needed]
-            for snapshot in _worth_saving(journal.snapshots)
+            [snapshot.applied, state_of(snapshot.opened(), "snapshots"), snapshot.needed]
+            for snapshot in _worth_saving(journal.snapshots, (state.iteration, journal.applied))
         ],
         "edits": [event_of(event) for event in journal.events],
         "initial": encoder.encode(storable(state.objects.initial), "initial"),
     }
     document |= {"settings": list(map(encoder.settings, settings)), "copies": encoder.copies}
-    checkpoint_file.write(path, document, encoder.all_tensors())
+    checkpoint_file.write(path, document, encoder.all_tensors(), run.executor.interrupts.deliver)
     if left_out:
         state.parts.warned.warn_once(
             "left out",
@@ -112,20 +118,25 @@ def save(run: Run, path: str | os.PathLike[str]) -> None:
 
 def load(run: Run, path: str | os.PathLike[str]) -> None:
     """Read and check everything first, so that a bad file leaves the lab untouched."""
+    with checkpoint_file.read(Path(path).expanduser(), run.executor.interrupts.deliver) as content:
+        _take_over(run, path, *content)
+
+
+def _take_over(run: Run, path: object, document: Document, tensors: dict[str, Stored]) -> None:
     state, journal = run.state, run.journal
-    document, tensors = checkpoint_file.read(Path(path).expanduser())
     known = [state.settings, run.built_with, *(s.state["settings"] for s in journal.snapshots)]
     known += [e.payload.settings for e in journal.events if isinstance(e.payload, Configured)]
     decoder = Decoder(tensors, list(dict.fromkeys(known)), document["settings"][0])
     decoder.copies = document["copies"]
 
-    present = decoder.decode(document["present"])
+    present = decoder.state(document["present"])
+    _check_backbone(state, document["absent"], path)
     relies_on, changing = document["relies_on"], state.objects.by_owner(present["objects"])
     model = provenance.model_facts(
         state.model, changing | state.objects.by_owner(state.objects.initial)
     )
     ties = provenance.tie_differences(relies_on["model"], model) if relies_on else []
-    _check_model(state, present, ties, path)
+    _check_model(state, present, document["absent"], ties, path)
     if (stored := document["data"]) != (own := _describe_data(state)):
         raise ValueError(
             f"{path} was trained on {stored}, but this lab has {own}. Build it with the same data."
@@ -142,7 +153,7 @@ def load(run: Run, path: str | os.PathLike[str]) -> None:
 
     snapshots = []
     for applied, encoded, needed in document["snapshots"]:
-        copy = decoder.decode(encoded)
+        copy = decoder.state(encoded)
         if (found := settings[copy["settings"]]) is not None:
             snapshots.append(
                 Snapshot(copy["iteration"], applied, copy | {"settings": found}, needed)
@@ -166,16 +177,25 @@ def load(run: Run, path: str | os.PathLike[str]) -> None:
         _warn_of_other_data(other_data, path)
         differences += other_data
 
-    with run.replay.excursion(stay=True):
-        state.restore(present | {"objects": initial | present["objects"]})
-    state.objects.take_over(initial, present["objects"])
+    # What may yet fail comes first, so that no copy of the weights is needed to go back.
+    small = [name for name in EVERYTHING if name not in (*LARGE_PARTS, "frozen parameters")]
+    with run.replay.excursion(stay=True, names=small if state.parts.is_large else EVERYTHING):
+        state.restore({n: present[n] for n in small} | {"objects": initial | present["objects"]})
     state.frozen.forget()
+    state.restore({name: present[name] for name in LARGE_PARTS})
+    state.stamp()
+    state.pristine = {name: state.digests[name] for name in document["unchanged"]}
+    state.objects.take_over(initial, present["objects"])
     if data is not None and data is not state.data:  # it has encoded its rows anew
         state.use_data(data)
         state.configure(state.settings)
         state.restore({"cursor": present["cursor"]})
     journal.load_metrics(metrics)
-    journal.replace(snapshots, events, document["first"], document["applied"])
+    journal.replace([], events, document["first"], document["applied"])
+    for snapshot in snapshots:
+        values = snapshot.state["parameters"]
+        values |= {name: state.digests[name] for name, value in values.items() if value is None}
+        journal.add_snapshot(snapshot, functools.partial(loaded, snapshot.state))
     run.replay.drift, run.replay.on_record = 0.0, True
     journal.exact_from = journal.steps.length  # no name of a machine tells that its bits agree
     run.replay.may_drift = not differences
@@ -186,7 +206,7 @@ def load(run: Run, path: str | os.PathLike[str]) -> None:
         warnings.warn(
             "The data comes from an iterator, which cannot be replayed: training goes on from its "
             "next batch. All the rest was restored.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -199,13 +219,40 @@ def _payload(kind: str, stored: Any, settings: list[Settings | None]) -> Payload
     return Given(*stored) if kind == "gradients" else tuple(stored)
 
 
-def _worth_saving(snapshots: list[Snapshot]) -> list[Snapshot]:
-    """Those that replay needs, and some that are spread over the run."""
-    spare = [snapshot for snapshot in snapshots if not (snapshot.needed or snapshot.drift)]
-    size = sum(tensor.numel() * tensor.itemsize for tensor in spare[-1].tensors()) if spare else 1
-    while len(spare) > min(MAX_SPARE_SNAPSHOTS, MAX_SPARE_BYTES // size):
-        spare.remove(least_useful(spare) if len(spare) > 2 else spare[0])
-    return [snapshot for snapshot in snapshots if snapshot.needed or snapshot in spare]
+def _worth_saving(snapshots: Snapshots, present: tuple[int, int]) -> list[Snapshot]:
+    """Those that replay needs, as far as they would fit in memory, and some spread over the run."""
+
+    def thinned(chosen: list[Snapshot], max_count: float, max_bytes: int) -> list[Snapshot]:
+        size = sum(map(size_of, chosen[-1].values)) if chosen else 1
+        while len(chosen) > min(max_count, max_bytes // size):
+            chosen.remove(least_useful(chosen) if len(chosen) > 2 else chosen[0])
+        return chosen
+
+    earlier = [snapshot for snapshot in snapshots if snapshot.place != present]
+    needed = [snapshot for snapshot in earlier if snapshot.needed]
+    spare = [snapshot for snapshot in earlier if not (snapshot.needed or snapshot.drift)]
+    chosen = needed[:1] + thinned(needed[1:], math.inf, snapshots.budget)
+    chosen += thinned(spare, MAX_SPARE_SNAPSHOTS, MAX_SPARE_BYTES)
+    return sorted(chosen, key=lambda snapshot: snapshot.place)
+
+
+def _form(tensor: Tensor | Stored | None) -> str:
+    return "missing" if tensor is None else f"{list(tensor.shape)} {tensor.dtype}"
+
+
+def _check_backbone(state: TrainState, absent: dict[str, list[Any]], path: object) -> None:
+    """The parameters that the file leaves out must be here, with the very same values."""
+    own = state.tensors.parameters
+    if other := [
+        repr(name)
+        for name, (form, checksum) in absent.items()
+        if _form(own.get(name)) != form or digest(own[name].cpu()) != checksum
+    ]:
+        raise ValueError(
+            f"{path} was saved with frozen=False, so it needs the frozen parameters that it was "
+            f"trained with, and these differ here: {_some(other)}. The lab is untouched. Build the "
+            "model on the same pretrained weights, or with the same seed."
+        )
 
 
 def _describe_data(state: TrainState) -> str:
@@ -213,15 +260,14 @@ def _describe_data(state: TrainState) -> str:
     return "no data" if data is None else "a loader" if data.rows is None else f"{len(data)} rows"
 
 
-def _check_model(state: TrainState, copy: State, ties: list[str], path: object) -> None:
-    def form(tensor: Tensor | None) -> str:
-        return "missing" if tensor is None else f"{list(tensor.shape)} {tensor.dtype}"
-
+def _check_model(
+    state: TrainState, copy: State, absent: Container[str], ties: list[str], path: object
+) -> None:
     stored, own = copy["parameters"], state.tensors.parameters
     differences = ties + [
-        f"{name!r} is {form(stored.get(name))} in the file and {form(own.get(name))} here"
+        f"{name!r} is {_form(stored.get(name))} in the file and {_form(own.get(name))} here"
         for name in {**stored, **own}
-        if form(stored.get(name)) != form(own.get(name))
+        if _form(stored.get(name)) != _form(own.get(name)) and name not in absent
     ]
     differences += [
         f"the buffer {name!r} is only {'here' if name in state.tensors.slots else 'in the file'}"
@@ -240,7 +286,7 @@ def _warn_of_other_modules(differences: list[str], path: object) -> None:
             f"{path} was saved from a model that is built otherwise: {_some(differences)}. The "
             "weights fit, but may give other outputs, and the saved steps may not replay. To go "
             "on with the saved run, build the model as it was then, and load again.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
@@ -250,7 +296,7 @@ def _warn_of_other_data(differences: list[str], path: object) -> None:
             f"{path} was saved with other data: {_some(differences)}. You can predict and train "
             "on, but the history is that of the file's data, and its steps may not replay. To go "
             "on with the saved run, build the lab with the same data, and load again.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

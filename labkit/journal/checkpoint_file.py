@@ -5,17 +5,20 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from io import BufferedIOBase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from labkit.data.files import write_atomically
+from labkit.data.stored import Stored, bytes_of, loaded
 from labkit.journal import format_1
+from labkit.journal.waiting import waiting
 
 FORMAT = "labkit checkpoint"
 VERSION = 2
@@ -23,22 +26,57 @@ MAX_HEADER = 100_000_000  # the limit of safetensors itself
 # These parts of the document grow with the run. They are a compressed tensor, outside the header.
 LONG_PARTS, LONG = ("snapshots", "copies"), "snapshots.json.z"
 
+DTYPES = {
+    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
+    **{torch.bfloat16: "BF16", torch.bool: "BOOL"},
+}
+
 Document = dict[str, Any]
+Tensors = dict[str, Tensor | Stored]
 
 
-def write(path: str | os.PathLike[str], document: Document, tensors: dict[str, Tensor]) -> None:
-    def as_json(names: Iterable[str]) -> str:
-        return json.dumps({n: document[n] for n in names}, allow_nan=False, separators=(",", ":"))
+def write(
+    path: str | os.PathLike[str], document: Document, tensors: Tensors, between: Callable[[], None]
+) -> None:
+    """Write one tensor at a time, which safetensors' own writer cannot do."""
 
-    long = bytearray(zlib.compress(as_json(LONG_PARTS).encode()))
-    tensors = tensors | {LONG: torch.frombuffer(long, dtype=torch.uint8)}
-    text = as_json(name for name in document if name not in LONG_PARTS)
-    metadata = {"format": FORMAT, "version": str(VERSION), "state": text}
-    metadata["checksum"] = _checksum(text, tensors)
-    write_atomically(path, lambda file: safetensors.torch.save_file(tensors, file, metadata))
+    def as_json(value: object) -> str:
+        return json.dumps(value, allow_nan=False, separators=(",", ":"))
+
+    long = bytearray(zlib.compress(as_json({n: document[n] for n in LONG_PARTS}).encode()))
+    tensors = _in_file_order(tensors | {LONG: torch.frombuffer(long, dtype=torch.uint8)})
+    text = as_json({name: part for name, part in document.items() if name not in LONG_PARTS})
+    entries, end = {}, 0
+    for key, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        entries[key] = {
+            "dtype": DTYPES[tensor.dtype],
+            "shape": [*tensor.shape],
+            "data_offsets": [start, end],
+        }
+
+    def header(checksum: str) -> bytes:
+        metadata = {"format": FORMAT, "version": str(VERSION), "state": text, "checksum": checksum}
+        content = as_json({"__metadata__": metadata, **entries}).encode()
+        content += b" " * (-len(content) % 8)
+        return len(content).to_bytes(8, "little") + content
+
+    def write_to(temporary: Path) -> None:
+        with temporary.open("wb") as file:
+            if file.write(header("0" * 8)) > MAX_HEADER:
+                raise ValueError(f"{path} was not written: the run has too many tensors or edits.")
+            checksum = _checksum(text, tensors, "Saving", between, file.write)
+            file.seek(0)
+            file.write(header(checksum))
+
+    write_atomically(path, write_to)
 
 
-def read(path: Path) -> tuple[Document, dict[str, Tensor]]:
+@contextmanager
+def read(path: Path, between: Callable[[], None]) -> Iterator[tuple[Document, dict[str, Stored]]]:
     """The document, in the present format, and the tensors of a file that is whole."""
 
     def refusal(reason: str) -> ValueError:
@@ -49,39 +87,82 @@ def read(path: Path) -> tuple[Document, dict[str, Tensor]]:
 
     with open(path, "rb") as file:
         start, size = file.read(9), os.fstat(file.fileno()).st_size
-    if start[:2] == b"PK" and start[8:] != b"{":
-        raise refusal("it is a zip file, such as torch.save writes, and not a labkit checkpoint")
-    header = int.from_bytes(start[:8], "little")
-    if len(start) < 9 or header > min(MAX_HEADER, size - 8):
-        raise refusal(
-            f"it is truncated, damaged or not a checkpoint: its header claims {header:,} bytes, "
-            f"and the file has {size:,}"
+        if start[:2] == b"PK" and start[8:] != b"{":
+            raise refusal(
+                "it is a zip file, such as torch.save writes, and not a labkit checkpoint"
+            )
+        length = int.from_bytes(start[:8], "little")
+        if len(start) < 9 or length > min(MAX_HEADER, size - 8):
+            raise refusal(
+                f"it is truncated, damaged or not a checkpoint: its header claims {length:,} "
+                f"bytes, and the file has {size:,}"
+            )
+        try:
+            with safetensors.safe_open(path, "np"):  # it checks the header against the file
+                entries = json.loads(start[8:] + file.read(length - 1))
+        except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
+            raise refusal(f"it is truncated or damaged ({error})") from None
+        metadata = entries.pop("__metadata__", None) or {}
+        version, dtypes = str(metadata.get("version"))[:20], {v: k for k, v in DTYPES.items()}
+        if metadata.get("format") != FORMAT or any(
+            e["dtype"] not in dtypes for e in entries.values()
+        ):
+            raise refusal("it is a safetensors file, but not a labkit checkpoint")
+        if version not in ("1", str(VERSION)):
+            raise refusal(
+                f"its format has the version {version}, and this labkit reads up to {VERSION}. "
+                "A newer labkit may open it"
+            )
+        opened = _Opened(file)
+        tensors = {
+            key: Stored(
+                opened,
+                8 + length + e["data_offsets"][0],
+                dtypes[e["dtype"]],
+                torch.Size(e["shape"]),
+            )
+            for key, e in sorted(entries.items())
+        }
+        ordered, text = (
+            tensors if version == "1" else _in_file_order(tensors),
+            metadata.get("state", ""),
         )
-    try:
-        with safetensors.safe_open(path, "pt") as stored:
-            metadata = stored.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise refusal("it is a safetensors file, but not a labkit checkpoint")
-            if metadata.get("version") not in ("1", str(VERSION)):
-                version = str(metadata.get("version"))[:20]
-                raise refusal(
-                    f"its format has the version {version}, and this labkit reads up to {VERSION}. "
-                    "A newer labkit may open it"
-                )
-            tensors = {key: stored.get_tensor(key).clone() for key in stored.keys()}
-    except (safetensors.SafetensorError, RuntimeError) as error:
-        raise refusal(f"it is truncated or damaged ({error})") from None
-    if metadata.get("checksum") != _checksum(metadata.get("state", ""), tensors):
-        raise refusal("it is damaged: its content does not match its checksum")
-    document = json.loads(metadata["state"])
-    if metadata["version"] == "1":
-        return format_1.upgrade(document), tensors
-    return document | json.loads(zlib.decompress(tensors.pop(LONG).numpy().data)), tensors
+        if metadata.get("checksum") != _checksum(text, ordered, "Loading", between):
+            raise refusal("it is damaged: its content does not match its checksum")
+        if version == "1":
+            yield format_1.upgrade(json.loads(text)), tensors
+        else:
+            long = zlib.decompress(bytes_of(tensors.pop(LONG).load()))
+            yield json.loads(text) | json.loads(long), tensors
 
 
-def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
-    checksum = zlib.crc32(text.encode())
-    for key, tensor in sorted(tensors.items()):
-        checksum = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
-        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
+class _Opened(NamedTuple):
+    """The file as it was checked, even if another has taken its name since."""
+
+    file: BufferedIOBase
+
+    def open(self) -> AbstractContextManager[BufferedIOBase]:
+        return nullcontext(self.file)
+
+
+def _in_file_order(tensors: Mapping[str, Tensor | Stored]) -> Tensors:
+    """Wide types come first, so that each tensor is aligned."""
+    return dict(sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])))
+
+
+def _checksum(
+    text: str,
+    tensors: Mapping[str, Tensor | Stored],
+    label: str,
+    between: Callable[[], None],
+    each: Callable[[memoryview], object] = len,
+) -> str:
+    checksum, done = zlib.crc32(text.encode()), 0
+    with waiting(label, sum(tensor.nbytes for tensor in tensors.values()), "B") as tick:
+        for key, tensor in tensors.items():
+            between()
+            each(content := bytes_of(loaded(tensor)))
+            checksum = zlib.crc32(f"{key} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+            checksum = zlib.crc32(content, checksum)
+            tick(done := done + tensor.nbytes)
     return f"{checksum:08x}"

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.data.stored import Stored, loaded
 from labkit.engine.formula import BUILT_IN, is_built_in
 from labkit.engine.patterns import name_of
 from labkit.engine.step import Change
@@ -24,8 +25,9 @@ from labkit.runtime.attributes import is_plain_class
 from labkit.runtime.built_in_stages import BUILT_IN_STAGES, BuiltInStage
 from labkit.runtime.copies import CONTAINERS, Copy, snapshot_of
 from labkit.runtime.settings import Settings
+from labkit.runtime.state import LARGE_PARTS, State
 
-MAX_PACKED_BYTES = 2**20
+MAX_PACKED_BYTES = 2**16
 FACTORIES = (list, dict, set, int, float)  # of a `defaultdict`
 
 
@@ -37,7 +39,7 @@ class Encoder:
     """With `packing`, tensors are laid end to end, so that the file's header stays short."""
 
     def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor | Stored] = {}
         self.code: list[tuple[str, Any]] = []  # each function or object met, with its place
         self.copies: list[Any] = []  # each `Copy` once, after those that it holds
         self.packing = False
@@ -45,7 +47,7 @@ class Encoder:
         self._lengths: Counter[str] = Counter()
         self._known: dict[int, tuple[Any, object]] = {}
 
-    def all_tensors(self) -> dict[str, Tensor]:
+    def all_tensors(self) -> dict[str, Tensor | Stored]:
         return self.tensors | {key: torch.cat(parts) for key, parts in self._packed.items()}
 
     def settings(self, settings: Settings) -> dict[str, Any]:
@@ -71,8 +73,8 @@ class Encoder:
         if isinstance(value, Tensor) and value.layout != torch.strided:
             layout, entries = str(value.layout).removeprefix("torch."), value.to_sparse().coalesce()
             return {"sparse": inner([layout, value.shape, entries.indices(), entries.values()], "")}
-        if isinstance(value, Tensor):
-            return {"complex" if value.is_complex() else "tensor": self._key(value, place)}
+        if isinstance(value, (Tensor, Stored)):
+            return {"complex" if value.dtype.is_complex else "tensor": self._key(value, place)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return {"array": self._key(torch.from_numpy(value.copy()), place)}
         if isinstance(value, Mapping):
@@ -111,19 +113,20 @@ class Encoder:
         self.code.append((place, value))
         return {"code": name_of(value), "place": place, "digest": _digest(value)}
 
-    def _key(self, tensor: Tensor, place: str) -> Any:
+    def _key(self, tensor: Tensor | Stored, place: str) -> Any:
         """The name of a stored tensor; or the name of a pack, a position in it, and a shape."""
         if id(tensor) not in self._known:
             key: Any = place if place not in self.tensors else f"{place}#{len(self.tensors)}"
-            dense = tensor.detach().cpu().resolve_conj()
-            dense = torch.view_as_real(dense) if dense.is_complex() else dense
+            dense = tensor
+            if tensor.dtype.is_complex:
+                dense = torch.view_as_real(loaded(tensor).detach().resolve_conj())
             if self.packing and dense.nbytes <= MAX_PACKED_BYTES:
                 pack = f"packed/{dense.dtype}"
                 key = [pack, self._lengths[pack], list(dense.shape)]
-                self._packed.setdefault(pack, []).append(dense.reshape(-1))
-                self._lengths[pack] += dense.numel()
+                self._packed.setdefault(pack, []).append(loaded(dense).detach().cpu().reshape(-1))
+                self._lengths[pack] += math.prod(dense.shape)
             else:
-                self.tensors[key] = dense.contiguous()
+                self.tensors[key] = dense
             self._known[id(tensor)] = key, tensor
         return self._known[id(tensor)][0]
 
@@ -149,11 +152,12 @@ class Decoder:
     """`known` are the settings of the loading lab, from which functions are taken by name."""
 
     def __init__(
-        self, tensors: Mapping[str, Tensor], known: list[Settings], built_with: Any
+        self, tensors: Mapping[str, Stored], known: list[Settings], built_with: Any
     ) -> None:
         self.tensors = tensors
         self.copies: list[Any] = []
-        self._unpacked: dict[str, Tensor] = {}
+        self._read: dict[str, Tensor] = {}
+        self._leaves_large = False
         collector = Encoder()
         for settings in known:
             collector.settings(settings)
@@ -164,6 +168,15 @@ class Decoder:
         fields = {name: self.decode(value) for name, value in encoded.items()}
         fields["stages"] = tuple(fields["stages"].items())
         return Settings(**fields)
+
+    def state(self, encoded: dict[str, Any]) -> State:
+        """A copy of the state, whose large tensors stay in the file until they are put back."""
+        state = {}
+        for name, part in encoded["dict"]:
+            self._leaves_large = name in LARGE_PARTS
+            state[name] = self.decode(part)
+        self._leaves_large = False
+        return state
 
     def decode(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -176,7 +189,9 @@ class Decoder:
                 return float(content)
             case "copy":
                 if type(self.copies[content]) is not Copy:
+                    leaves_large, self._leaves_large = self._leaves_large, False
                     self.copies[content] = _checked(Copy(*self.decode(self.copies[content])))
+                    self._leaves_large = leaves_large
                 return self.copies[content]
             case "copy of":
                 return snapshot_of(self.decode(content))
@@ -193,7 +208,7 @@ class Decoder:
             case "range" | "number":
                 return (range if tag == "range" else complex)(*self.decode(content))
             case "tensor":
-                return self._tensor(content)
+                return self._tensor(content, may_wait=True)
             case "complex":
                 return torch.view_as_complex(self._tensor(content))
             case "sparse":
@@ -224,14 +239,17 @@ class Decoder:
                 return cast(type[Updater], BUILT_IN[content])._from_saved(**saved)
         return self._find(value["code"], value["place"], value["digest"])
 
-    def _tensor(self, key: Any) -> Tensor:
-        if isinstance(key, str):
-            return self.tensors[key]
-        pack, start, shape = key
-        if (label := str(key)) not in self._unpacked:  # so that what was shared is shared again
-            values = self.tensors[pack][start : start + math.prod(shape)]
-            self._unpacked[label] = values.reshape(shape).clone()
-        return self._unpacked[label]
+    def _tensor(self, key: Any, may_wait: bool = False) -> Any:
+        if (label := str(key)) not in self._read:  # so that what was shared is shared again
+            name, start, shape = (key, 0, None) if isinstance(key, str) else key
+            stored = self.tensors[name]
+            if shape is not None:
+                offset = stored.offset + start * stored.dtype.itemsize
+                stored = dataclasses.replace(stored, offset=offset, shape=torch.Size(shape))
+            if self._leaves_large and may_wait and stored.nbytes > MAX_PACKED_BYTES:
+                return stored
+            self._read[label] = stored.load()
+        return self._read[label]
 
     def _find(self, name: str, place: str, digest: str) -> Any:
         """The same code in the same place, or else in another; failing that, the same name."""

@@ -1,4 +1,4 @@
-"""What a journal records besides metrics: edits, and snapshots of the state."""
+"""What a journal records of the edits to a run."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from labkit.engine.step import Change
 from labkit.runtime.given_gradients import Given
 from labkit.runtime.objects import Entries
 from labkit.runtime.settings import Settings
-from labkit.runtime.state import State
 
 Kind = Literal["settings", "model", "step", "gradients", "workers"]
 INSIDE_A_STEP = ("step", "gradients", "workers")
@@ -43,15 +42,3 @@ class Event:
         if self.kind == "step":
             return list(leaves([vars(change) for change in self.payload or ()]))
         return list(leaves(self.payload))
-
-
-@dataclass(eq=False)
-class Snapshot:
-    iteration: int
-    applied: int  # the number of events before it
-    state: State
-    needed: bool  # replay cannot get here from an earlier one
-    drift: float = 0.0  # as `Replay.drift`, if a replay that was not bit for bit made it
-
-    def tensors(self) -> list[Tensor]:
-        return list(leaves(self.state))

@@ -38,7 +38,9 @@ def fork_run(parent: Run, memo: dict[int, Any]) -> Run:
     state.added = {address: state.objects.home(address) for address in tracked}
     with source.streams.aside():
         state.start(present["settings"])
-        child = Run(state, journal.budget, deep_copy(parent.built_with, memo))
+        child = Run(state, 0, None, deep_copy(parent.built_with, memo))
+        child.resize(journal.snapshots.budget, journal.snapshots.disk)
+        state.pristine = source.pristine
         state.frozen.first, state.frozen.written = dict(source.frozen.first), {}
         with state.active():
             state.restore(present)
@@ -76,7 +78,7 @@ def check_independent(child: Run, parent: Run) -> None:
             refuse_parents(open.step, child.state.parents)
             child.expect(open.step)
             if plan.custom:
-                executor.run(open)
+                executor.run(open, may_undo=True)
         except ForkError:
             raise
         except Exception:  # its first step reports that; a failing run is worth forking too

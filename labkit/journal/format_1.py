@@ -24,6 +24,8 @@ def upgrade(document: dict[str, Json]) -> dict[str, Json]:
         "edits": edits,
         "initial": {"dict": []},
         "copies": [],
+        "absent": {},
+        "unchanged": _fields(document["present"])["frozen"],
         "relies_on": document.get("relies_on"),
     }
 

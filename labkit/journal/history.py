@@ -99,6 +99,7 @@ class History:
     @property
     def landmarks(self) -> list[int]:
         """The steps that have a snapshot, and so are reached without replay."""
+        self._journal.snapshots.check_disk()
         return sorted({snapshot.iteration for snapshot in self._journal.snapshots})
 
     @property

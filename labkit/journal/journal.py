@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import bisect
-from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from labkit.journal.columns import Columns, Future
-from labkit.journal.events import INSIDE_A_STEP, Configured, Event, Snapshot
-from labkit.runtime.model_tensors import same_bits
+from labkit.journal.disk import Disk
+from labkit.journal.events import INSIDE_A_STEP, Configured, Event
+from labkit.journal.snapshots import MIN_BYTES, Snapshot, Snapshots
 from labkit.runtime.state import State
 
 STRIDE = 50  # steps between new snapshots; older ones are thinned
-MAX_SNAPSHOTS = 256
+SHORT_STRIDE = 24  # for a large model, whose steps take long to replay
 MAX_EVENTS = 10_000
 MAX_ABANDONED = 8
 
@@ -22,19 +21,17 @@ MAX_ABANDONED = 8
 class Journal:
     """The metrics, events and snapshots of a run. A place in it is `(iteration, applied)`."""
 
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
+    def __init__(self, budget: int, disk: Disk | None) -> None:
         self.steps, self.epochs = Columns(), Columns()
         self.abandoned: list[Future] = []
         self.revision = 0  # changes when recorded values are dropped
         self.events: list[Event] = []
         self.first = 0  # the number of the first event in the list: older ones were dropped
         self.applied = 0  # the number of events that lie behind the lab
-        self.snapshots: list[Snapshot] = []
-        self.bytes = self.last_size = self.next_due = 0
+        self.snapshots = Snapshots(budget, disk)
+        self.stride, self.next_due = STRIDE, 0
         self.exact_from = 0  # earlier steps may have been rounded otherwise than they are here
         self.mismatch_at: int | None = None  # a step that did not repeat
-        self._users: Counter[int] = Counter()  # snapshots share the tensors that did not change
 
     @property
     def total(self) -> int:
@@ -85,7 +82,7 @@ class Journal:
         covered = self.snapshots and self.snapshots[-1].applied == self.applied
         if last and (last.iteration, last.kind) == (event.iteration, event.kind):
             if event.kind == "model" and covered:
-                self._count(self.snapshots.pop(), -1)
+                self.snapshots.account(self.snapshots.pop().values, -1)
             if event.kind == "model" or (event.kind == "settings" and not covered):
                 self._count(self.events.pop(), -1)
                 self.applied -= 1
@@ -98,31 +95,21 @@ class Journal:
         self._count(event, 1)
         self.trim()
 
-    def add_snapshot(self, state: State, applied: int, needed: bool, drift: float) -> None:
-        """Keep a copy of the state, instead of any that is at its place."""
-        place = state["iteration"], applied
-        at = bisect.bisect_left(self.snapshots, place, key=lambda s: (s.iteration, s.applied))
-        if [(s.iteration, s.applied) for s in self.snapshots[at : at + 1]] == [place]:
-            needed |= self.snapshots[at].needed
-            self._count(self.snapshots.pop(at), -1)
-        if at:
-            _share(state["buffers"], self.snapshots[at - 1].state["buffers"])
-        needed = needed or not at or self.barred(self.snapshots[at - 1].applied, applied)
-        snapshot, before = Snapshot(*place, state, needed, drift), self.bytes
-        self.snapshots.insert(at, snapshot)
-        self._count(snapshot, 1)
-        self.last_size = self.bytes - before
+    def add_snapshot(self, snapshot: Snapshot, own: Callable[[], State] = dict) -> None:
+        """See `Snapshots.add`."""
+        earlier = [other for other in self.snapshots if other.place < snapshot.place][-1:]
+        snapshot.needed |= not earlier or self.barred(earlier[0].applied, snapshot.applied)
+        self.snapshots.add(snapshot, own)
         self.trim()
 
     def replace(
         self, snapshots: list[Snapshot], events: list[Event], first: int, applied: int
     ) -> None:
-        self.snapshots, self.events, self.first, self.applied = snapshots, events, first, applied
-        self._users, self.bytes, self.last_size = Counter(), 0, 0
-        items: list[Snapshot | Event] = [*snapshots, *events]
-        for item in items:
-            self._count(item, 1)
-        self.next_due = max((snapshot.iteration for snapshot in snapshots), default=0) + STRIDE
+        self.events, self.first, self.applied = events, first, applied
+        self.snapshots.reset(snapshots)
+        for event in events:
+            self._count(event, 1)
+        self.next_due = max((snapshot.iteration for snapshot in snapshots), default=0) + self.stride
         self.trim()
 
     def cut(self, iteration: int, epoch: int, keep_future: bool = True) -> None:
@@ -161,25 +148,20 @@ class Journal:
             self.first += MAX_EVENTS // 10
             for snapshot in self.snapshots[1:]:
                 if snapshot.applied < self.first:
-                    self._drop(snapshot)
+                    self.snapshots.drop(snapshot)
             if len(self.snapshots) > 1:
                 self.snapshots[1].needed = True
-        while self.bytes > self.budget or len(self.snapshots) > MAX_SNAPSHOTS:
-            heavy = [e for e in self.events if e.tensors()] if self.bytes > self.budget else []
+        snapshots = self.snapshots
+        while snapshots.bytes > snapshots.budget:
+            heavy = [event for event in self.events if event.tensors()]
             weight = sum(tensor.nbytes for event in heavy for tensor in event.tensors())
-            if heavy and (weight > self.budget / 2 or not self.snapshots):
-                for event in heavy[: 1 + len(heavy) // 4]:
-                    self._forget(event)
-            elif self.snapshots:
-                self._drop(least_useful(self.snapshots))
-            else:
+            if weight <= max(snapshots.budget / 2, MIN_BYTES / 2 * snapshots.spills) and snapshots:
                 break
-
-    def _drop(self, snapshot: Snapshot) -> None:
-        at = self.snapshots.index(snapshot)
-        self._count(self.snapshots.pop(at), -1)
-        if snapshot.needed and at < len(self.snapshots):
-            self.snapshots[at].needed = True
+            if not heavy:
+                break
+            for event in heavy[: 1 + len(heavy) // 4]:
+                self._forget(event)
+        snapshots.trim()
 
     def _forget(self, event: Event) -> None:
         self._count(event, -1)
@@ -188,31 +170,8 @@ class Journal:
         for snapshot in [s for s in self.snapshots if s.applied > number][:1]:
             snapshot.needed = True
 
-    def _count(self, item: Snapshot | Event, change: int) -> None:
-        for tensor in item.tensors():
-            before = self._users.pop(id(tensor), 0)
-            if before + change:
-                self._users[id(tensor)] = before + change
-            if not (before and before + change):
-                self.bytes += change * (tensor.nbytes if tensor.layout == torch.strided else 0)
-
-
-def least_useful(snapshots: list[Snapshot]) -> Snapshot:
-    """The one that leaves the smallest gap; if most are needed, the oldest but the first."""
-    spare = [i for i in range(1, len(snapshots) - 1) if not snapshots[i].needed]
-    if spare and 4 * len(spare) >= len(snapshots) - 2:
-        at = min(spare, key=lambda i: snapshots[i + 1].iteration - snapshots[i - 1].iteration)
-        return snapshots[at]
-    if len(snapshots) > 2:
-        return snapshots[1]
-    return snapshots[0] if snapshots[-1].needed else snapshots[-1]
-
-
-def _share(new: dict[str, Any], old: dict[str, Any]) -> None:
-    for name, tensor in new.items():
-        earlier = old.get(name)
-        if tensor is not None and earlier is not None and earlier.is_cpu:
-            new[name] = earlier if same_bits(tensor, earlier) else tensor
+    def _count(self, event: Event, change: int) -> None:
+        self.snapshots.account(event.tensors(), change)  # they share one budget
 
 
 def _join_labels(earlier: str, later: str) -> str:

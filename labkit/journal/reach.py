@@ -22,6 +22,7 @@ def describe_reach(journal: Journal, length: int, replayable: bool) -> str:
             f"Step {journal.mismatch_at} did not repeat, so only the weights at the steps in "
             f"lab.history.landmarks can be relied on. {UNTRACKED}"
         )
+    journal.snapshots.check_disk()
     spans, kinds = _spans(journal, length), {event.kind for event in journal.events}
     if spans == [[0, length]]:
         return "It can be rewound to any step."
@@ -30,11 +31,19 @@ def describe_reach(journal: Journal, length: int, replayable: bool) -> str:
     reach = f"to the steps {', '.join(listed)}" if spans else "to no step"
     if "workers" in kinds:
         return f"It can be rewound {reach}. Steps that workers trained are not replayed."
-    reshaped = " A layer that changed its shape cuts off the steps before."
-    return (
-        f"It can be rewound {reach}. Snapshots, of about {journal.last_size:,} bytes each, and "
-        f"edits keep to snapshot_bytes={journal.budget:,}: raise that in lk.Lab or lab.set."
-        + (reshaped if "model" in kinds else "")
+    snapshots, reshaped = (
+        journal.snapshots,
+        " A layer that changed its shape cuts off the steps before.",
+    )
+    limits = f"snapshot_bytes={snapshots.budget:,}: raise that"
+    if snapshots.spills:
+        limits = f"snapshot_bytes={snapshots.budget:,} and to snapshot_disk_bytes: raise one"
+    cause = (
+        f"Snapshots, of about {snapshots.last_size:,} bytes each, and edits keep to {limits} in "
+        "lk.Lab or lab.set."
+    )
+    return f"It can be rewound {reach}. {snapshots.trouble or cause}" + reshaped * (
+        "model" in kinds
     )
 
 

@@ -82,6 +82,8 @@ def only_weights_move(replay: Replay) -> bool:
     """Whether all that a forward pass can change, buffers aside, is as in the last snapshot."""
     state = replay.state
     for snapshot in replay.journal.starts(state.iteration, replay.journal.applied)[:1]:
+        if snapshot.on_disk:
+            break
         then, now = snapshot.state, state.copy(["streams", "objects", "frozen parameters"])
         objects = (equal(value, then["objects"].get(key)) for key, value in now["objects"].items())
         frozen = (same(v, then["parameters"][n]) for n, v in now["frozen parameters"].items())

@@ -5,20 +5,22 @@ from __future__ import annotations
 import math
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from labkit.engine.step import Step
-from labkit.journal.events import Configured, Snapshot
-from labkit.journal.journal import MAX_SNAPSHOTS, STRIDE, Journal
+from labkit.journal.events import Configured
+from labkit.journal.journal import SHORT_STRIDE, STRIDE, Journal
 from labkit.journal.reach import UNTRACKED, describe_reach
+from labkit.journal.snapshots import MAX_SNAPSHOTS, Snapshot
+from labkit.journal.waiting import waiting
 from labkit.runtime.executor import Executor, OpenStep
 from labkit.runtime.finite import CheckFailed
 from labkit.runtime.given_gradients import Given, run_given
 from labkit.runtime.interrupts import NEVER
-from labkit.runtime.state import FORWARD, State
+from labkit.runtime.state import EVERYTHING, FORWARD, LARGE_PARTS, State
 
 # For losses that were recorded on an accelerator, or maybe on another processor.
 TOLERANCE = 1e-3
@@ -58,11 +60,17 @@ class Replay:
 
     def snapshot(self, needed: bool = False) -> None:
         state, journal = self.state, self.journal
-        journal.next_due = max(journal.next_due, state.iteration + STRIDE)
-        weights = sum(member.parameter.nbytes for member in state.parts.layout.members.values())
-        journal.last_size = max(journal.last_size, weights)
-        if state.cursor.replayable and journal.last_size <= journal.budget:
-            journal.add_snapshot(state.copy(), journal.applied, needed, self.drift)
+        journal.stride = (
+            SHORT_STRIDE if state.parts.is_large or state.parts.freezes_much else STRIDE
+        )
+        journal.next_due = max(journal.next_due, state.iteration + journal.stride)
+        if state.cursor.replayable and (journal.snapshots.budget or journal.snapshots.spills):
+            journal.snapshots.check_disk()
+            # A thorough look at a frozen backbone costs as much as a step.
+            quick = state.parts.freezes_much and not needed
+            copy = state.copy(quick=quick, live=True)
+            snapshot = Snapshot(state.iteration, journal.applied, copy, needed, self.drift)
+            journal.add_snapshot(snapshot, lambda: state.copy(LARGE_PARTS, quick=True))
 
     def make_reachable(self) -> None:
         """Take a snapshot, if replay could not get to the present without one."""
@@ -82,10 +90,10 @@ class Replay:
                 self.exact_from_here()
 
     @contextmanager
-    def excursion(self, stay: bool = False) -> Iterator[State]:
+    def excursion(self, stay: bool = False, names: Collection[str] = EVERYTHING) -> Iterator[State]:
         """A trial of the whole state and its place. With `stay`, only a failure is undone."""
         place = self.journal.applied, self.drift, self.on_record
-        present = self.state.copy()
+        present = self.state.copy(names)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they were given when the steps first ran
@@ -112,7 +120,8 @@ class Replay:
                     raise
                 doubt = str(error).partition(" The lab is as it was")[0]
         if doubt is not None:
-            journal.add_snapshot(left, applied, True, drift)  # no replay leads back there
+            # No replay leads back to where the lab was.
+            journal.add_snapshot(Snapshot(left["iteration"], applied, left, True, drift))
         return doubt
 
     def tell_of_drift(self, doubt: str | None = None) -> None:
@@ -137,10 +146,12 @@ class Replay:
         earlier = [s for s in self.journal.snapshots if s.iteration < now and self._fits(s)]
         if not earlier or self.journal.barred(earlier[-1].applied, self.journal.applied):
             return
+        if self.state.parts.is_large:  # it would take a second copy of the model
+            return
         try:
             with self.excursion():
-                self._restore(earlier[-1])
-                for _ in range(min(STRIDE, now - self.state.iteration)):
+                restored = self._restore(earlier[-1])
+                for _ in range(min(STRIDE, now - self.state.iteration) * restored):
                     self.step()
                     if time.perf_counter() > deadline:
                         break
@@ -152,28 +163,15 @@ class Replay:
     def seek(self, iteration: int, applied: int, trust_present: bool = True) -> bool:
         """Go to the state after that many steps and events. True if steps were run for it."""
         state, journal = self.state, self.journal
-        snapshot = next(filter(self._fits, journal.starts(iteration, applied)), None)
-        here = state.iteration, journal.applied
-        on_the_way = trust_present and self.on_record and state.cursor.replayable
-        on_the_way &= here[0] <= iteration and here[1] <= applied
-        if snapshot is not None:  # at the same place too, if rounding has been piling up
-            there = snapshot.iteration, snapshot.applied
-            on_the_way &= there < here or (there == here and not self.drift)
-        if not on_the_way or journal.barred(here[1], applied):
-            if snapshot is None:
-                reach = self.reach
-                if journal.starts(iteration, applied):
-                    reach = (
-                        "A frozen parameter that was too large to keep has been changed since. "
-                        "Raise snapshot_bytes."
-                    )
-                raise ReplayError(f"Step {iteration} cannot be reached. {reach}")
-            self._restore(snapshot)
-        start, gap = state.iteration, 2 * max(STRIDE, 2 * journal.steps.length // MAX_SNAPSHOTS)
-        while state.iteration < iteration:
-            self.step()
-            if (state.iteration - start) % gap == 0:  # a loaded run has few snapshots
-                self.snapshot()
+        while not self._start_toward(iteration, applied, trust_present):
+            trust_present = False
+        start, gap = state.iteration, max(journal.stride, 2 * journal.steps.length // MAX_SNAPSHOTS)
+        with waiting("Replaying", iteration - start) as tick:
+            while state.iteration < iteration:
+                self.step()
+                tick(state.iteration - start)
+                if (state.iteration - start) % gap == 0 and state.iteration + 1 < iteration:
+                    self.snapshot()  # a loaded run has few
         self._apply_settings(applied)
         return state.iteration > start
 
@@ -210,10 +208,37 @@ class Replay:
             executor.close_epoch()
         return open
 
-    def _restore(self, snapshot: Snapshot) -> None:
-        self.state.restore(snapshot.state)
+    def _start_toward(self, iteration: int, applied: int, trust_present: bool) -> bool:
+        """Stand where the replay to this place is shortest. False if that snapshot is damaged."""
+        journal = self.journal
+        journal.snapshots.check_disk()
+        snapshot = next(filter(self._fits, journal.starts(iteration, applied)), None)
+        here = self.state.iteration, journal.applied
+        on_the_way = trust_present and self.on_record and self.state.cursor.replayable
+        on_the_way &= here[0] <= iteration and here[1] <= applied
+        if snapshot is not None:  # at the same place too, if rounding has been piling up
+            on_the_way &= snapshot.place < here or (snapshot.place == here and not self.drift)
+        if on_the_way and not journal.barred(here[1], applied):
+            return True
+        if snapshot is None:
+            reach = self.reach
+            if journal.starts(iteration, applied):
+                reach = (
+                    "A frozen parameter that was too large to keep has been changed since. "
+                    "Raise snapshot_bytes."
+                )
+            raise ReplayError(f"Step {iteration} cannot be reached. {reach}")
+        return self._restore(snapshot)
+
+    def _restore(self, snapshot: Snapshot) -> bool:
+        try:
+            self.state.restore(snapshot.opened())
+        except OSError as error:
+            self.journal.snapshots.lose([snapshot], error)
+            return False
         self.journal.applied, self.drift, self.on_record = snapshot.applied, snapshot.drift, True
         self._compared = 0
+        return True
 
     def _apply_settings(self, stop: int) -> None:
         journal, state = self.journal, self.state

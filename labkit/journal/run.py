@@ -12,12 +12,14 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from labkit.engine.step import Step, has
-from labkit.journal.events import Configured, Event, Kind, Payload, Snapshot
+from labkit.journal.disk import Disk
+from labkit.journal.events import Configured, Event, Kind, Payload
 from labkit.journal.history import History
 from labkit.journal.journal import Journal
 from labkit.journal.reach import UNTRACKED
 from labkit.journal.recovery import STANDS, explain_earlier, explain_now, go_back, only_weights_move
 from labkit.journal.replay import Replay
+from labkit.journal.snapshots import Snapshot
 from labkit.runtime.evaluation import evaluate
 from labkit.runtime.executor import Executor, OpenStep
 from labkit.runtime.finite import CheckFailed, NonFiniteError, all_finite
@@ -62,11 +64,13 @@ class Run:
 
     listener: Listener
 
-    def __init__(self, state: TrainState, budget: int, built_with: Settings) -> None:
+    def __init__(
+        self, state: TrainState, budget: int, disk: Disk | None, built_with: Settings
+    ) -> None:
         self.state, self.built_with = state, built_with
         with state.active():
             self.executor = executor = Executor(state, make_plans)
-        self.journal = Journal(budget)
+        self.journal = Journal(budget, disk)
         self.history = History(self.journal, self.state, self.flush)
         self.replay = Replay(executor, self.journal)
         self.open: OpenStep | None = None  # the paused step
@@ -80,7 +84,7 @@ class Run:
         self._by_hand: Entries = {}  # state that was changed since the last event or step
         self._found: Entries = {}  # what a callback changed, until the next call follows it
         self._expected: tuple[object, float] | None = None  # the place of a peek, and its loss
-        self.resize(budget)
+        self.resize(budget, disk)
         with state.active():
             self.start_over()
 
@@ -94,6 +98,7 @@ class Run:
                 self.busy = True
                 with state.active():
                     self._follow_changes()
+                    self.journal.snapshots.check_disk()
                     self.replay.notice_environment()
                     self.overhead = time.perf_counter() - began
                     try:
@@ -104,6 +109,12 @@ class Run:
                         state.objects.look()
             finally:
                 self.busy = False
+            if (trouble := self.journal.snapshots.trouble) is not None:
+                state.parts.warned.warn_once(
+                    trouble,
+                    f"{trouble} Training goes on, but fewer steps can be reached: see "
+                    "lab.history.reach. Free some space, or set another snapshot_dir.",
+                )
 
     def refuse_if_busy(self) -> None:
         if self.busy:
@@ -146,14 +157,16 @@ class Run:
             self.start_over()
             return
         self.journal.record(Event(self.state.iteration, label, kind, payload))
-        if kind == "model":
-            self.journal.last_size = 0
+        # A callback may edit the weights after every step, too often to write a large model out.
+        recent = self.journal.next_due - self.state.iteration > self.journal.stride // 2
+        if kind == "model" and not (self.in_callback and self.state.parts.is_large and recent):
             self.replay.snapshot(needed=True)
 
     def start_over(self) -> None:
         """Before the first step, a change is part of the set-up."""
         self.journal.replace([], [], 0, 0)
         self.state.frozen.forget()
+        self.state.pristine = self.state.tensors.digests()
         self._by_hand, self.replay.on_record = {}, True
         self.replay.exact_from_here()
 
@@ -168,8 +181,8 @@ class Run:
                 Event(state.iteration, "", "settings", Configured(state.settings, by_hand))
             )
 
-    def resize(self, budget: int) -> None:
-        self.journal.budget, self.journal.last_size = budget, 0
+    def resize(self, budget: int, disk: Disk | None) -> None:
+        self.journal.snapshots.budget, self.journal.snapshots.disk = budget, disk
         self.state.frozen.max_bytes = max(budget / 4, MIN_FROZEN_BYTES) if budget else 2**26
         self.journal.trim()
 
@@ -219,7 +232,8 @@ class Run:
                 journal.events[-1:] = (
                     mark.last
                 )  # it may have been joined with one of the callback's
-            journal.snapshots, journal.applied = mark.snapshots, mark.applied
+            journal.snapshots.reset(mark.snapshots)
+            journal.applied = mark.applied
             journal.cut(state.iteration, state.epoch)
             self._by_hand, self.replay.on_record = {}, True
             if "parameters" not in mark.copy:
@@ -335,7 +349,12 @@ class Run:
         repeats = journal.snapshots and plan.replayable and journal.mismatch_at is None
         exact = state.iteration >= journal.exact_from and not (self.replay.drift or self._by_hand)
         at_risk = self.executor.custom_update
-        if repeats and exact and state.on_cpu and state.is_small:
+        if (
+            repeats
+            and exact
+            and state.on_cpu
+            and not (plan.parts.is_large or plan.parts.freezes_much)
+        ):
             # A replay would run the user's stages again, which may print or log.
             if (
                 not (at_risk or (plan.custom and self._state_moves))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 DELAY_SECONDS = 2.0
 _open: list[str] = []
@@ -16,7 +17,8 @@ def waiting(label: str, total: float, unit: str = "step") -> Iterator[Callable[[
 
     Work inside other work shows no bar of its own.
     """
-    due, bars, outermost = time.perf_counter() + DELAY_SECONDS, [], not _open
+    due, outermost = time.perf_counter() + DELAY_SECONDS, not _open
+    bars: list[Any] = []
 
     def tick(done: float) -> None:
         if outermost and not bars and done < total and time.perf_counter() >= due:

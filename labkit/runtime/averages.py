@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from labkit.data.stored import loaded
 from labkit.data.trees import copy_tree
 from labkit.engine.averaging import Average
 from labkit.engine.values import no_grad, widen
@@ -41,8 +42,8 @@ class Averages:
         with standing_in(self.parameters, self.values if self.count else {}):
             yield
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"count": self.count, "values": copy_tree(self.values)}
+    def state_dict(self, own: Callable[[Any], Any] = copy_tree) -> dict[str, Any]:
+        return {"count": self.count, "values": own(dict(self.values))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count: int = 0 if self.rule is None else state["count"]
@@ -52,7 +53,7 @@ class Averages:
             if saved is not None or name in self.names:
                 self.values[name] = widen(parameter.detach()).clone()
                 if saved is not None and saved.shape == parameter.shape:
-                    self.values[name].copy_(saved)
+                    self.values[name].copy_(loaded(saved))
 
 
 @contextmanager

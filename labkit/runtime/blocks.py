@@ -103,6 +103,9 @@ class Block:
             view = member.view(flat, self.range.start)
             view.copy_(state[name]) if name in state else view.zero_()
 
+    def forget_views(self) -> None:
+        self._views = {}
+
     def shared_state(self) -> dict[str, Any]:
         """A copy of what the updater keeps for all members together."""
         return {}
@@ -112,4 +115,4 @@ class Block:
 
     def empty(self, size: int) -> Tensor:
         dtype = working_dtype(self.members[0].parameter)
-        return torch.zeros(size, dtype=dtype, device=self.device)
+        return torch.empty(size, dtype=dtype, device=self.device)

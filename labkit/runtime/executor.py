@@ -18,7 +18,7 @@ from labkit.runtime.finite import check_gradient, check_parameters
 from labkit.runtime.inspection import Inspection
 from labkit.runtime.interrupts import AT_ONCE, INSISTENT, NEVER, Interrupts
 from labkit.runtime.plan import Plan, run_stages
-from labkit.runtime.state import EVERYTHING, STEP, State, TrainState
+from labkit.runtime.state import EVERYTHING, FORWARD, STEP, State, TrainState
 from labkit.runtime.tally import Report, Row, Tally, read_all, report_of
 
 Listener = Callable[[str, Inspection], None]
@@ -78,7 +78,9 @@ class Executor:
         self._plans = plan, _, _ = self.make_plans(self)
         self._update_at = plan.names.index("update")
         layout = plan.parts.layout
-        self._narrow = any(m.parameter.dtype.itemsize < 4 for m in layout.members.values())
+        self._has_half_precision = any(
+            m.parameter.dtype.itemsize < 4 for m in layout.members.values()
+        )
         own_rule = any(type(block.updater) is Updater for block in layout.blocks)
         # Code of the user's may then fail or hang with the update half done.
         self.custom_update = own_rule or bool(plan.custom & set(plan.names[self._update_at :]))
@@ -98,8 +100,10 @@ class Executor:
         if not (inspected or "objects" in copied):
             self._copies = 0
         if copied or inspected:
-            self._copies += 1  # a thorough look ever more rarely finds what a quick one trusts
-            copy = state.copy(STEP if inspected else copied, quick=self._copies.bit_count() > 1)
+            self._copies += 1  # copies 1, 2, 4, 8, ... compare large values in full
+            # The updater state of a large model is copied later, and only if that is needed.
+            wanted = copied if not inspected else FORWARD if plan.parts.is_large else STEP
+            copy = state.copy(wanted, quick=self._copies.bit_count() > 1)
         step = plan.parts.new_step(state.iteration, state.epoch, batch, True, tuple(changes))
         if "parameters" in copy:
             step.details.before = {
@@ -110,7 +114,11 @@ class Executor:
         return OpenStep(step, plan, copy, checked, inspection)
 
     def run(
-        self, open: OpenStep, stop: int | None = None, listener: Listener | None = None
+        self,
+        open: OpenStep,
+        stop: int | None = None,
+        listener: Listener | None = None,
+        may_undo: bool = False,
     ) -> None:
         """Run the stages up to, and not including, the position `stop`."""
         state, step, stages, parts = self.state, open.step, open.plan.stages, open.plan.parts
@@ -124,18 +132,25 @@ class Executor:
                 if start < update:
                     # An interrupt inside a generator would end it for good, so that one waits.
                     at_once = "objects" in open.copy and state.cursor.replayable
-                    interrupts.needed = AT_ONCE if at_once else INSISTENT
+                    interrupts.presses_needed = AT_ONCE if at_once else INSISTENT
                     run_stages(stages[start : min(stop, update)], step, after)
                 if stop > update:
                     if start <= update and open.checked:
                         check_gradient(step, parts)
-                    may_hang = self.custom_update or open.inspection is not None
-                    interrupts.needed, open.updating = INSISTENT if may_hang else NEVER, True
+                    if start <= update and parts.is_large:
+                        self._before_large_update(open, may_undo or stop < len(stages))
+                    may_hang = self.custom_update or "updater" in open.copy
+                    interrupts.presses_needed, open.updating = (
+                        INSISTENT if may_hang else NEVER,
+                        True,
+                    )
                     run_stages(stages[max(start, update) : stop], step, after)
         finally:
-            interrupts.needed = NEVER
+            interrupts.presses_needed = NEVER
         if start < stop == len(stages):
-            known = state.parameters_are_finite and not (self._narrow or self._altered(open))
+            known = state.parameters_are_finite and not (
+                self._has_half_precision or self._altered(open)
+            )
             state.parameters_are_finite = False
             if open.checked:
                 check_parameters(step, parts, shortcut=known)
@@ -150,6 +165,8 @@ class Executor:
         ended = has(step, "inputs") and open.plan.advance(state.cursor)
         state.pending.append(report)
         state.iteration += 1
+        if parts.is_large:
+            parts.release_buffers()
         return ended
 
     def undo(self, open: OpenStep) -> bool:
@@ -157,12 +174,16 @@ class Executor:
         if open.inspection is not None:
             open.inspection.close()
         self.state.restore(open.copy)
+        if open.plan.parts.is_large:
+            open.plan.parts.release_buffers()
         return "updater" in open.copy or ("objects" in open.copy and not open.updating)
 
     def try_step(self, open: OpenStep, through: str | None = None) -> OpenStep:
         """Run a step to its end or through this stage, and undo it."""
         try:
-            self.run(open, None if through is None else open.plan.names.index(through) + 1)
+            self.run(
+                open, None if through is None else open.plan.names.index(through) + 1, may_undo=True
+            )
         finally:
             self.undo(open)
         return open
@@ -184,6 +205,12 @@ class Executor:
         tally, state.tally = state.tally, Tally()
         state.epoch += 1
         return tally
+
+    def _before_large_update(self, open: OpenStep, may_undo: bool) -> None:
+        open.plan.parts.loans.recall()
+        risky = may_undo or self.custom_update or not self.state.cursor.replayable
+        if risky and "parameters" in open.copy and "updater" not in open.copy:
+            open.copy |= self.state.copy(("updater", "averages"))
 
     @staticmethod
     def _altered(open: OpenStep) -> bool:

@@ -14,7 +14,7 @@ from labkit.engine.formula import Part
 from labkit.engine.patterns import unknown
 from labkit.engine.regularizers import WeightDecay
 from labkit.engine.stages import STAGES
-from labkit.engine.step import FILLED_BY, Step
+from labkit.engine.step import FILLED_BY, Step, glance, has
 from labkit.engine.updater import Updater
 from labkit.runtime.blocks import Block
 from labkit.runtime.settings import Settings
@@ -39,13 +39,13 @@ class Explainer:
         return follow_weight(step, name, index, self._used_in(step).get(name))
 
     def _used_in(self, step: Step) -> dict[str, Updater]:
-        return {name: self.updaters[name] for name in getattr(step, "updates", ())}
+        return {name: self.updaters[name] for name in glance(step, "updates", ())}
 
 
 def overview(step: Step) -> Table:
     rows: list[list[Any]] = []
     for field in step.filled:
-        if summary := _summary(field, getattr(step, field)):
+        if summary := _summary(field, glance(step, field)):
             stage = FILLED_BY[field]
             rows.append(["" if stage in (row[0] for row in rows) else stage, field, summary])
     rate = "" if step.lr is None else f", lr {text(float(step.lr))}"
@@ -65,7 +65,7 @@ def explain(step: Step, stage: str, settings: Settings, updaters: dict[str, Upda
     doc = spec.function.__doc__ if spec else "A stage of your own."
     note = "\n".join([doc or "", *_formulas(stage, settings, updaters)])
     fields = spec.fills if spec else [field for field, by in filled_by.items() if by == stage]
-    if not any(hasattr(step, field) for field in fields):
+    if not any(has(step, field) for field in fields):
         return Table(stage, note, [], [])
     if stage == "weight":
         return _weighing(step, note)
@@ -74,14 +74,14 @@ def explain(step: Step, stage: str, settings: Settings, updaters: dict[str, Upda
         rows = [[name, *counts.get(name, (None, None)), v] for name, v in step.metrics.items()]
         return Table(stage, note, ["metric", "sum", "divided by", "value"], rows)
     if spec and spec.source:
-        before, after = getattr(step, spec.source), getattr(step, fields[0])
+        before, after = glance(step, spec.source), glance(step, fields[0])
         columns = ["parameter", f"norm of {spec.source}", f"norm of {fields[0]}"]
         rows = [[name, _norm(before.get(name)), _norm(value)] for name, value in after.items()]
         return Table(stage, note, columns, rows)
     rows = [
         [name, _shape(tensor), *_statistics(tensor)]
         for field in fields
-        for name, tensor in _named(field, getattr(step, field, None))
+        for name, tensor in _named(field, glance(step, field))
     ]
     return Table(stage, note, ["tensor", "shape", "mean", "std", "min", "max"], rows)
 
@@ -116,13 +116,14 @@ def follow_sample(step: Step, row: int) -> Table:
 
 
 def follow_weight(step: Step, name: str, index: Any, updater: Updater | None) -> Table:
-    if name not in step.parameters:
-        raise unknown("parameter", name, step.parameters)
-    shape = tuple(step.parameters[name].shape)
+    before = step.details.before or step.parameters
+    if name not in before:
+        raise unknown("parameter", name, before)
+    shape = tuple(before[name].shape)
     try:
         at = tuple(index) if isinstance(index, (tuple, list)) else np.unravel_index(index, shape)
         at = tuple(map(int, at))
-        old = (step.details.before or step.parameters)[name][at].item()
+        old = before[name][at].item()
     except (IndexError, ValueError, RuntimeError):
         raise IndexError(
             f"{name!r} has the shape {shape}, so {index!r} is no weight of it."
@@ -138,9 +139,9 @@ def follow_weight(step: Step, name: str, index: Any, updater: Updater | None) ->
         "changes": "change",
         "averages": "average",
     }
-    step.gradients  # noqa: B018 - too early, it says which stage is needed
+    gradients = glance(step, "gradients") or step.gradients  # too early, it names the stage
     for field, label in labels.items():
-        value = getattr(step, field, {}).get(name)
+        value = glance(step, field, {}).get(name)
         if field == "updater_state":
             for key, part in (value or {}).items():
                 if isinstance(part, Tensor) and (part.shape == shape or part.ndim == 0):
@@ -150,9 +151,9 @@ def follow_weight(step: Step, name: str, index: Any, updater: Updater | None) ->
         elif value is not None:
             rows.append([FILLED_BY[field], label, value[at].item()])
             if field == "changes":
-                rows.append(["apply", "new value", step.parameters[name][at].item()])
+                rows.append(["apply", "new value", glance(step, "parameters")[name][at].item()])
     note = "" if updater is None else f"{updater._heading()}\n{updater.formula}"
-    if name not in step.gradients:
+    if name not in gradients:
         note = "It has no gradient in this step: it is frozen, outside train_only, or was not used."
     return Table(f"{name}{list(at)}", note, ["stage", "what", "value"], rows)
 

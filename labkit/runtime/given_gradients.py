@@ -70,7 +70,7 @@ def run_given(
     if open.inspection is not None:
         if copies:
             step.details.before = copy_tree(copies)
-            open.inspection.show_parameters(copies)
+            open.inspection.show_parameters(step.details.before)
         open.inspection.publish("backward")
     with standing_in(parts.parameters, copies):
         executor.run(open, listener=listener)

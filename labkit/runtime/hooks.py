@@ -52,7 +52,7 @@ def add_hook(among: list[Handle], function: Any, when: str, every: int, by_stage
 def look(executor: Executor, function: Callable[[Step], T], shown: Step) -> T:
     """Call the user's function so that it cannot disturb the run, even by calling the model."""
     state, interrupts = executor.state, executor.interrupts
-    presses = min(interrupts.needed, INSISTENT)
+    presses = min(interrupts.presses_needed, INSISTENT)
     with executor.trial(("buffers", "known objects"), quick=True):
         try:
             with state.streams.aside(), interrupts.needing(presses):

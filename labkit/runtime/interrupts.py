@@ -14,10 +14,10 @@ AT_ONCE, INSISTENT, NEVER = 1.0, 3.0, math.inf
 
 
 class Interrupts:
-    """Inside `with`, an interrupt gets in only where `needed` presses have come."""
+    """Inside `with`, an interrupt gets in only once there have been `presses_needed`."""
 
     def __init__(self) -> None:
-        self.needed = NEVER
+        self.presses_needed = NEVER
         self.delivered = 0
         self._waiting = 0
         self._floor = AT_ONCE
@@ -31,11 +31,11 @@ class Interrupts:
                 if callable(handler := signal.getsignal(signal.SIGINT)):
                     signal.signal(signal.SIGINT, self._receive)
                     self._handler = handler
-        outer, self.needed = self.needed, NEVER
+        outer, self.presses_needed = self.presses_needed, NEVER
         self._outer.append(outer)
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        self.needed = self._outer.pop()
+        self.presses_needed = self._outer.pop()
         if not self._outer and self._handler is not None:
             signal.signal(signal.SIGINT, self._handler)
             if kind is not KeyboardInterrupt:
@@ -43,13 +43,13 @@ class Interrupts:
 
     @contextmanager
     def needing(self, presses: float) -> Iterator[None]:
-        before = self.needed
+        before = self.presses_needed
         try:
-            self.needed = presses
+            self.presses_needed = presses
             self.deliver(presses)
             yield
         finally:
-            self.needed = before
+            self.presses_needed = before
 
     @contextmanager
     def at_least(self, presses: float) -> Iterator[None]:
@@ -63,10 +63,10 @@ class Interrupts:
     def deliver(self, needed: float = AT_ONCE) -> None:
         """At a safe point, raise an interrupt that has been waiting."""
         if self._waiting >= needed and self._waiting >= self._floor and self._handler is not None:
-            self._waiting, self.needed = 0, NEVER
+            self._waiting, self.presses_needed = 0, NEVER
             self.delivered += 1
             self._handler(signal.SIGINT, None)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self._waiting += 1
-        self.deliver(self.needed)
+        self.deliver(self.presses_needed)

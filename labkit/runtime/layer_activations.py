@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -17,6 +19,7 @@ class LayerActivations(Activations):
         self.copies: dict[str, Tensor] = {}
         self.gradients: dict[str, Tensor] = {}
         self._model = model
+        self._last: tuple[weakref.ref[Tensor], int, Tensor] | None = None
         self._handles: list[RemovableHandle] = []
         self._listeners: list[RemovableHandle | None] = []
 
@@ -58,7 +61,11 @@ class LayerActivations(Activations):
             for key, part in value.items():
                 self._copy(f"{name}[{key}]", part)
         elif isinstance(value, Tensor) and _is_ordinary(value):
-            self.copies[name] = value.detach().clone()  # the next layer may work in place
+            version = 0 if value.is_inference() else value._version
+            if self._last is None or self._last[0]() is not value or self._last[1] != version:
+                # The next layer may work in place. A block shares the copy of its last layer.
+                self._last = weakref.ref(value), version, value.detach().clone()
+            self.copies[name] = self._last[2]
             if value.requires_grad:
                 self._listen(name, value)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
 
+from labkit.data.stored import loaded
 from labkit.data.trees import copy_tree
 from labkit.engine.patterns import unknown
 from labkit.engine.updater import Updater
@@ -30,7 +31,10 @@ class SavedState(TypedDict):
 class Layout:
     """The trained parameters in blocks, with a flat buffer for each field of the step."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], updaters: Mapping[str, Updater]) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], updaters: Mapping[str, Updater], old: Layout | None
+    ) -> None:
+        """It takes over the updater state of the `old` one, with no copy if that fits as it is."""
         groups: dict[tuple[Updater, torch.dtype, torch.device], list[str]] = {}
         for name, updater in updaters.items():
             parameter = parameters[name]
@@ -49,8 +53,23 @@ class Layout:
             self.blocks.append(block_type(updater, members, buffer))
 
         self._by_buffer = [[b for b in self.blocks if b.buffer == i] for i in range(len(kinds))]
-        for blocks in self._by_buffer:
-            flat_state, start = blocks[0].empty(sum(block.state_size for block in blocks)), 0
+        self._form = [
+            (type(b), rule_of(b.updater), b.updater.state, b.dtype, b.device)
+            + tuple((m.name, m.parameter.shape) for m in b.members)
+            for b in self.blocks
+        ]
+        fits = old is not None and old._form == self._form
+        fits = fits and not any(type(block) is TorchBlock for block in self.blocks)
+        self._states: list[Tensor] = (
+            old._states
+            if old and fits
+            else [
+                blocks[0].empty(sum(block.state_size for block in blocks)).zero_()
+                for blocks in self._by_buffer
+            ]
+        )
+        for blocks, flat_state in zip(self._by_buffer, self._states):
+            start = 0
             for block in blocks:
                 block.take_state(flat_state, start)
                 start += block.state_size
@@ -62,14 +81,28 @@ class Layout:
         self._frozen: dict[str, SavedState] = {}  # state of parameters that are frozen now
         self._buffers: dict[str, list[Tensor]] = {}
         self._flats: dict[tuple[str, tuple[str, ...]], Flat] = {}
+        if old is not None and fits:
+            self._frozen = old._frozen
+            for block, earlier in zip(self.blocks, old.blocks):
+                block.counts = dict(earlier.counts)
+        elif old is not None:
+            self.load_state_dict(old.state_dict(lambda views: views))
+
+    def release_buffers(self) -> None:
+        """Let the next step make new ones. These go, unless a step that someone holds has them."""
+        self._buffers, self._flats = {}, {}
+        for block in self.blocks:
+            block.forget_views()
 
     def buffer(self, field: str, names: tuple[str, ...]) -> Flat:
-        """The views of these parameters in a field's buffer, which every step uses again."""
+        """The views of these parameters in a field's buffer, which steps use again."""
         flat = self._flats.get((field, names))
         if flat is None:
             if field not in self._buffers:
                 pairs = zip(self._by_buffer, self.sizes)
                 self._buffers[field] = [blocks[0].empty(size) for blocks, size in pairs]
+                for buffer in self._buffers[field] if len(names) < len(self.members) else ():
+                    buffer.zero_()  # the rest is not read, but may be clamped or copied
             if len(self._flats) > MAX_CACHED:
                 self._flats.clear()
             flat = self._flats[field, names] = Flat(self, self._buffers[field], names)
@@ -111,14 +144,14 @@ class Layout:
         """Views of each member's updater state, by name."""
         return {name: self.block_of[name].state_of(member) for name, member in self.members.items()}
 
-    def state_dict(self) -> dict[str, SavedState]:
+    def state_dict(self, own: Callable[[Any], Any] = copy_tree) -> dict[str, SavedState]:
         """A copy of the state of each parameter that has had an update, by name."""
         states = dict(self._frozen)
         shared = {block: block.shared_state() for block in self.blocks}
         for name, member in self.members.items():
             block = self.block_of[name]
             if block.counts[name]:
-                state = copy_tree(block.state_of(member))
+                state = own(block.state_of(member))
                 shape = tuple(member.parameter.shape)
                 states[name] = {"rule": rule_of(block.updater), "shape": shape, "state": state}
                 if shared[block]:
@@ -127,14 +160,14 @@ class Layout:
 
     def load_state_dict(self, states: Mapping[str, SavedState]) -> None:
         """State follows a parameter's name, as long as its rule and its shape are the same."""
-        self._frozen = {name: saved for name, saved in states.items() if name not in self.members}
+        self._frozen = loaded({n: saved for n, saved in states.items() if n not in self.members})
         for block in self.blocks:
             rule = rule_of(block.updater)
             shared: dict[str, Any] = {}
             for member in block.members:
                 saved, shape = states.get(member.name), tuple(member.parameter.shape)
                 if saved and (saved["rule"], saved["shape"]) == (rule, shape):
-                    block.load_state(member, saved["state"])
+                    block.load_state(member, loaded(saved["state"]))
                     shared = saved.get("shared", shared)
                 else:
                     block.load_state(member, {})

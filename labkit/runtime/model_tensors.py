@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import ctypes
 import warnings
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -14,8 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from labkit.data.stored import Stored, bytes_of
+
 T = TypeVar("T")
-Values = dict[str, Tensor | int]  # by name, a copy of each parameter or its checksum
+Values = dict[str, Tensor | Stored | int]  # by name, a copy of each parameter or its checksum
 
 
 class ModelTensors:
@@ -56,9 +57,10 @@ class ModelTensors:
     def copy_buffers(self) -> dict[str, Tensor | None]:
         return {name: copy_of(_held(owner, key)) for name, (owner, key) in self.slots.items()}
 
-    def put(self, values: Mapping[str, Tensor | None]) -> None:
+    def put(self, values: Mapping[str, Tensor | Stored | None]) -> None:
         """Write values into the tensors' own storage, where dtype and shape allow."""
-        for name, value in values.items():
+        for name, given in values.items():
+            value = given.load() if isinstance(given, Stored) else given
             slot: tuple[Any, str] = self.slots.get(name) or (self.parameters, name)
             owner, key = slot
             tensor = _held(owner, key)
@@ -138,12 +140,12 @@ class FrozenParameters:
 
     def to_write(
         self, parameters: Mapping[str, Tensor], values: Values, quick: bool
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, Tensor | Stored]:
         """The tensors that bring the parameters back to these values."""
-        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        tensors = {name: value for name, value in values.items() if not isinstance(value, int)}
         self.keep(parameters, tensors)
         for name, checksum in values.items():
-            if isinstance(checksum, Tensor) or (quick and name not in self.written):
+            if not isinstance(checksum, int) or (quick and name not in self.written):
                 continue
             if digest(parameters[name]) != checksum:
                 if (value := self.value(name, checksum)) is not None:
@@ -200,9 +202,7 @@ def digest(tensor: Tensor | None) -> int:
     if not octets.is_cpu:  # sums by row and by column are small enough to fetch, and see a swap
         grid = nn.functional.pad(octets, (0, -len(octets) % 4096)).view(torch.int32).view(-1, 1024)
         octets = torch.cat([grid.sum(0), grid.sum(1)]).cpu()
-    # `.numpy()` would mark the storage as one that can never be resized.
-    content = (ctypes.c_char * octets.nbytes).from_address(octets.data_ptr())
-    return zlib.crc32(content, zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode()))
+    return zlib.crc32(bytes_of(octets), zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode()))
 
 
 def _has_no_values(tensor: Tensor) -> bool:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from labkit.data.batches import Batch
+from labkit.data.trees import copy_tree
+from labkit.engine.parts import ByName
 from labkit.engine.patterns import choose, listing
 from labkit.engine.schedules import value_at
 from labkit.engine.step import Change, Details, Step
@@ -21,6 +24,29 @@ from labkit.runtime.metrics import Metrics
 from labkit.runtime.objective import Objective
 from labkit.runtime.regularization import Regularization
 from labkit.runtime.settings import Settings
+
+LARGE_BYTES = 2**24  # of trained parameters, from where on memory counts for more than overhead
+
+
+class Loan:
+    """Views of the updater state or the averages, which become copies before those change."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __call__(self) -> object:
+        return self.value
+
+
+class Loans(weakref.WeakSet[Loan]):
+    def lend(self, views: object) -> Loan:
+        self.add(loan := Loan(views))
+        return loan
+
+    def recall(self) -> None:
+        while self:
+            loan = self.pop()
+            loan.value = copy_tree(loan.value)
 
 
 class Warned(set[str]):
@@ -56,7 +82,12 @@ class Parts:
         self.metrics = Metrics(self.objective, settings.metrics, settings.weighted_metrics)
         self.updaters = settings.updaters()
         self.rate = next((u.lr for u in self.updaters.values() if u.lr is not None), None)
-        self.layout = Layout(self.parameters, self._assign_updaters())
+        earlier = None if old is None else old.layout
+        self.layout: Layout = Layout(self.parameters, self._assign_updaters(), earlier)
+        trained = sum(member.parameter.nbytes for member in self.layout.members.values())
+        frozen = sum(p.nbytes for n, p in self.parameters.items() if n not in self.layout.members)
+        self.is_large, self.freezes_much = trained > LARGE_BYTES, frozen > LARGE_BYTES / 4
+        self.loans: Loans = Loans() if old is None else old.loans
         self.regularization = Regularization(
             settings.regularization, self.layout, self.aliases, self.zero
         )
@@ -75,8 +106,7 @@ class Parts:
             if not any(map(is_scheduled, block.updater.options.values()))
         }
         if old is not None:
-            self.layout.load_state_dict(old.layout.state_dict())
-            self.averages.load_state_dict(old.averages.state_dict())
+            self.averages.load_state_dict(old.averages.state_dict(lambda views: views))
             self.objective.balanced = old.objective.balanced
 
     def new_step(
@@ -113,25 +143,28 @@ class Parts:
             self._phases[patterns] = {name: self.parameters[name] for name in names}
         return self._phases[patterns]
 
-    def clip(self, step: Step) -> Flat:
-        gradients, rule = self.flat(step, "gradients"), self.settings.clip
-        return gradients if rule is None else rule(gradients.copy_to("clipped"))
+    def clip(self, gradients: ByName) -> Flat:
+        flat, rule = self._as_flat("gradients", gradients), self.settings.clip
+        return flat if rule is None else rule(flat.copy_to("clipped"))
 
-    def regularize(self, step: Step) -> Flat:
-        return self.regularization.regularize(self.flat(step, "clipped"), step)
+    def regularize(self, step: Step, gradients: ByName) -> Flat:
+        clipped = self._as_flat("clipped", gradients)
+        in_place = self._is_unread(step) and clipped is not step.gradients  # those are yet checked
+        return self.regularization.regularize(clipped, step, in_place)
 
-    def update(self, step: Step) -> Flat:
-        gradients = self.flat(step, "regularized")
+    def update(self, step: Step, gradients: ByName) -> Flat:
+        gradients = self._as_flat("regularized", gradients)
         updates = self.layout.buffer("updates", gradients.names)
         for block in self.layout.blocks:
             block.update(gradients, updates, self.options(block.updater, step))
         return updates
 
-    def decay(self, step: Step) -> Flat:
-        return self.regularization.decay(self.flat(step, "updates"), step, self.options)
+    def decay(self, step: Step, updates: ByName) -> Flat:
+        updates = self._as_flat("updates", updates)
+        return self.regularization.decay(updates, step, self.options, self._is_unread(step))
 
-    def side_by_side(self, step: Step, field: str) -> tuple[list[Tensor], list[Tensor]]:
-        flat = self.flat(step, field)
+    def side_by_side(self, updates: ByName) -> tuple[list[Tensor], list[Tensor]]:
+        flat = self._as_flat("decayed", updates)
         return flat.parameters, flat.views
 
     def options(self, updater: Updater, step: Step) -> Options:
@@ -153,11 +186,21 @@ class Parts:
 
     def flat(self, step: Step, field: str) -> Flat:
         """A per-parameter field in its flat buffer, also if the user assigned a dict to it."""
-        value = getattr(step, field)
-        if type(value) is not Flat:
-            value = self.layout.adopt(field, value, self.parameters)
-            setattr(step, field, value)
-        return value
+        setattr(step, field, flat := self._as_flat(field, getattr(step, field)))
+        return flat
+
+    def _as_flat(self, field: str, value: ByName) -> Flat:
+        return value if type(value) is Flat else self.layout.adopt(field, value, self.parameters)
+
+    def release_buffers(self) -> None:
+        """A large model's flat buffers last for one step, and so take no memory during backward."""
+        self.layout.release_buffers()
+        self.regularization.forget_views()
+
+    def _is_unread(self, step: Step) -> bool:
+        """Whether a stage may overwrite what it reads, to save the memory of a buffer."""
+        unseen = step.details.before is None and not step.details.changes
+        return self.is_large and unseen and not self.settings.custom_stages
 
     def _assign_updaters(self) -> dict[str, Updater]:
         train_only = self.settings.train_only

@@ -16,7 +16,7 @@ def make_plans(executor: Executor, workers: Workers | None = None) -> Plans:
     state.cursor.fewest_rows = fewest_rows(state, in_parts)
 
     whole = with_precision(plain_plan(state.parts), state.loss_scale)
-    checked = with_preflight(whole, executor)
-    alone = in_pieces(checked, state)
-    training = alone if workers is None else across_workers(checked, state, workers)
+    preflighted = with_preflight(whole, executor)
+    alone = in_pieces(preflighted, state)
+    training = alone if workers is None else across_workers(preflighted, state, workers)
     return Plans(training, alone, whole)

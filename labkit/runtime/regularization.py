@@ -52,10 +52,10 @@ class Regularization:
                     total = add_penalty(total, part, list(map(widen, chosen)), k)
         return total
 
-    def regularize(self, gradients: Flat, step: Step) -> Flat:
+    def regularize(self, gradients: Flat, step: Step, in_place: bool) -> Flat:
         if not self.penalties:
             return gradients
-        gradients = gradients.copy_to("regularized")
+        gradients = gradients if in_place else gradients.copy_to("regularized")
         with no_grad():
             for part, names in self.penalties:
                 k = value_at(part.coefficient, step.iteration, step.epoch)
@@ -65,11 +65,15 @@ class Regularization:
         return gradients
 
     def decay(
-        self, updates: Flat, step: Step, options_of: Callable[[Updater, Step], Options]
+        self,
+        updates: Flat,
+        step: Step,
+        options_of: Callable[[Updater, Step], Options],
+        in_place: bool,
     ) -> Flat:
         if not self.decays:
             return updates
-        updates = updates.copy_to("decayed")
+        updates = updates if in_place else updates.copy_to("decayed")
         with no_grad():
             for part, names in self.decays:
                 k = value_at(part.coefficient, step.iteration, step.epoch)
@@ -77,6 +81,9 @@ class Regularization:
                     lr = options_of(block.updater, step).get("lr", 1)
                     torch._foreach_add_(views, parameters, alpha=part._fraction(k, lr))
         return updates
+
+    def forget_views(self) -> None:
+        self._chosen = {}
 
     def _by_block(self, flat: Flat, names: set[str]) -> list[Chosen]:
         """For each block, the views and the parameters that are both chosen and in this step."""

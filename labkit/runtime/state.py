@@ -17,6 +17,7 @@ from labkit.data import loaders
 from labkit.data.cursors import Cursor, RowCursor, SourceState, open_cursor
 from labkit.data.data import Data
 from labkit.data.streams import CPU, Streams, derive_seed
+from labkit.data.trees import copy_tree
 from labkit.engine.model import call_model
 from labkit.runtime import data_checks
 from labkit.runtime.devices import repeatable_kernels
@@ -33,6 +34,7 @@ State = dict[str, Any]  # a copy, by the names of its parts
 LIGHT = ("buffers", "frozen parameters", "cursor", "objects", "streams")  # cheap, and change early
 FORWARD = (*LIGHT, "parameters")  # a forward pass may write to any parameter
 STEP = (*FORWARD, "updater", "averages")
+LARGE_PARTS = ("parameters", "updater", "averages")  # these may lie in files: see `Stored`
 EVERYTHING = (*STEP, "iteration", "epoch", "tally", "settings", "frozen", "evaluating")
 
 MAX_SMALL_BYTES = 2**28
@@ -63,6 +65,7 @@ class TrainState:
         self.parents: list[weakref.ref[nn.Module]] = []  # the models that this was forked from
         self.fewest_rows: dict[tuple[nn.Module, ...], int] = {}  # that these batch norms take
         self.deterministic = True
+        self.pristine: dict[str, int] = {}  # the checksums of the parameters before the first step
         self.parameters_are_finite = False  # as far as is known
         self.use_data(data)
         self.cursor.seed = seed
@@ -189,15 +192,21 @@ class TrainState:
         changed = [n for n, digest in seen.digests().items() if self.digests.get(n) != digest]
         return (seen.structure, seen.modes) != (known.structure, known.modes), changed
 
-    def copy(self, names: Collection[str] = EVERYTHING, quick: bool = False) -> State:
-        """A copy of these parts. A quick one trusts large values that no step has yet changed."""
+    def copy(
+        self, names: Collection[str] = EVERYTHING, quick: bool = False, live: bool = False
+    ) -> State:
+        """A copy of these parts. A quick one trusts large values that no step has yet changed.
+
+        With `live`, the large parts are views of the state itself, to be written out at once.
+        """
         tensors, parts = self.tensors, self.parts
+        own = (lambda tree: tree) if live else copy_tree
         getters: dict[str, Callable[[], Any]] = {
-            "parameters": lambda: self._copy_parameters(quick),
+            "parameters": lambda: self._copy_parameters(quick, own),
             "frozen parameters": lambda: self._copy_frozen(quick),
             "buffers": tensors.copy_buffers,
-            "updater": parts.layout.state_dict,
-            "averages": parts.averages.state_dict,
+            "updater": lambda: parts.layout.state_dict(own),
+            "averages": lambda: parts.averages.state_dict(own),
             "cursor": self.cursor.state_dict,
             "objects": lambda: self.objects.copy(quick),
             "known objects": lambda: self.objects.copy(quick),
@@ -217,6 +226,8 @@ class TrainState:
         """Write back the parts that a copy holds."""
         if "settings" in copy:
             self._restore_setup(copy)
+        if "updater" in copy or "averages" in copy:
+            self.parts.loans.recall()
         setters: dict[str, Callable[[Any], object]] = {
             "parameters": lambda values: self._put_parameters(values, quick),
             "frozen parameters": lambda values: self._put_parameters(values, quick),
@@ -245,9 +256,9 @@ class TrainState:
             finally:
                 self.restore(copy, quick)
 
-    def _copy_parameters(self, quick: bool) -> Values:
+    def _copy_parameters(self, quick: bool, own: Callable[[Tensor], Tensor]) -> Values:
         frozen, parameters = self._copy_frozen(quick), self.tensors.parameters
-        return {n: frozen[n] if n in frozen else p.detach().clone() for n, p in parameters.items()}
+        return {n: frozen[n] if n in frozen else own(p.detach()) for n, p in parameters.items()}
 
     def _copy_frozen(self, quick: bool) -> Values:
         members, parameters = self.parts.layout.members, self.tensors.parameters
@@ -263,7 +274,7 @@ class TrainState:
     def _restore_setup(self, copy: State) -> None:
         """Put back what the parts are built from: the settings, dtypes, modes, and what trains."""
         tensors, frozen, evaluating = self.tensors, set(copy["frozen"]), set(copy["evaluating"])
-        values = {n: v for n, v in copy.get("parameters", {}).items() if isinstance(v, Tensor)}
+        values = {n: v for n, v in copy.get("parameters", {}).items() if not isinstance(v, int)}
         tensors.put({n: v for n, v in values.items() if v.dtype != tensors.parameters[n].dtype})
         for name, parameter in tensors.parameters.items():
             if parameter.requires_grad == (name in frozen):

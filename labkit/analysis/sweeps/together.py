@@ -25,9 +25,10 @@ from labkit.analysis.sweeps.trial import (
     TOGETHER,
     Trial,
 )
+from labkit.data.stored import loaded
 from labkit.journal.columns import Columns
-from labkit.journal.events import Snapshot
 from labkit.journal.journal import STRIDE
+from labkit.journal.snapshots import Snapshot
 from labkit.journal.view import FRAME_SECONDS, RunView
 from labkit.runtime.finite import NonFiniteError
 from labkit.runtime.flat import Member
@@ -193,7 +194,7 @@ def _row(tensors: ByRun, run: int) -> dict[str, Tensor]:
 
 def _first_state(lab: RunView) -> State:
     snapshots = lab._run.journal.snapshots
-    return snapshots[0].state if snapshots else lab._run.state.copy()
+    return loaded(snapshots[0].state) if snapshots else lab._run.state.copy()
 
 
 def _mark_diverged(group: Group) -> bool:
