@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -56,25 +57,23 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return memoryview(array)
 
 
-def map_values(function: Callable[[Any], object], tree: Any) -> Any:
+def map_values(
+    function: Callable[[Any], object], tree: Any, done: dict[int, object] | None = None
+) -> Any:
     """Apply a function to each tensor, stored or not. What was one object stays one."""
-    done: dict[int, object] = {}
-
-    def visit(value: Any) -> Any:
-        if id(value) not in done:
-            if isinstance(value, (Tensor, Stored)):
-                done[id(value)] = function(value)
-            elif type(value) is dict:
-                done[id(value)] = {key: visit(part) for key, part in value.items()}
-            elif type(value) in (list, tuple) or hasattr(value, "_fields"):
-                parts = [visit(part) for part in value]
-                unchanged = all(new is old for new, old in zip(parts, value))
-                done[id(value)] = value if unchanged else same_kind(value, parts)
-            else:
-                return value
-        return done[id(value)]
-
-    return visit(tree)
+    done = {} if done is None else done
+    if id(tree) not in done:
+        if isinstance(tree, (Tensor, Stored)):
+            done[id(tree)] = function(tree)
+        elif type(tree) is dict:
+            done[id(tree)] = {key: map_values(function, part, done) for key, part in tree.items()}
+        elif isinstance(tree, (list, tuple)):
+            parts = [map_values(function, part, done) for part in tree]
+            unchanged = all(map(operator.is_, parts, tree))
+            done[id(tree)] = tree if unchanged else same_kind(tree, parts)
+        else:
+            return tree
+    return done[id(tree)]
 
 
 def values_in(tree: object) -> list[Tensor | Stored]:

@@ -99,7 +99,7 @@ class Step:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> object:
-            if name != "details" and name in getattr(vars(self).get("details"), "lazy", ()):
+            if is_unread(self, name):
                 setattr(self, name, copy_tree(self.details.lazy[name]()))
                 return getattr(self, name)
             if name not in FILLED_BY:
@@ -179,12 +179,13 @@ class Display(Protocol):
 
 def has(step: Step, name: str) -> bool:
     """Whether a field is filled. It is `hasattr`, less the cost of an error message."""
-    return name in vars(step) or name in step.details.lazy
+    return name in vars(step) or is_unread(step, name)
 
 
 def is_unread(step: Step, name: str) -> bool:
     """Whether a field is still to be made when someone reads it."""
-    return name in step.details.lazy and name not in vars(step)
+    fields = vars(step)
+    return "details" in fields and name in fields["details"].lazy and name not in fields
 
 
 def glance(step: Step, name: str, default: object = None) -> Any:

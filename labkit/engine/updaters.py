@@ -1,6 +1,7 @@
 """The built-in updaters. Each rule writes its result to `state.out`, which avoids a copy.
 
-To add one, write its rule and its class here. Checkpoints, sweeps and export then know it.
+To add one, write its rule and its class here, as for `Adagrad`, and name it in
+`labkit/__init__.py`. Checkpoints, sweeps and export then know it.
 """
 
 from __future__ import annotations
@@ -20,7 +21,8 @@ def sgd(
     gradient: Tensor, state: State, lr: float, momentum: float, dampening: float, nesterov: bool
 ) -> Tensor:
     """The velocity starts as the first gradient that meets a momentum, whatever the dampening."""
-    may_start_late = "unstarted" in vars(state)  # which is 1 until a scheduled momentum leaves 0
+    # With dampening and a scheduled momentum, `state.unstarted` is 1 until that momentum leaves 0.
+    may_start_late = "unstarted" in vars(state)
     if momentum:
         state.velocity.mul_(momentum).add_(gradient, alpha=1 - dampening if state.t > 1 else 1)
         if may_start_late:

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from labkit.data.data import whole_number
-from labkit.data.stored import Stored, bytes_of, map_values
+from labkit.data.stored import Stored, bytes_of, map_values, values_in
 from labkit.runtime.model_tensors import same_bits
 from labkit.runtime.state import State
 
 PREFIX, LOCK = "labkit-snapshots-", "in-use"
 OWN_FILE_BYTES = 2**16  # a tensor this large gets a file, which later snapshots can share
+MAX_SMALL_TENSORS = 256  # on the user's objects. More stay in memory, where snapshots share them
 SHARE_OF_FREE, MAX_DEFAULT_BYTES = 1 / 3, 2**36
 
 
@@ -59,7 +60,7 @@ class Disk:
         self._written.clear()
 
     def write(self, state: State) -> State:
-        """The state with its tensors in files. Small ones on the user's objects stay."""
+        """The state with its tensors in files."""
         folder = self._folder = self._folder or _Folder(self.parent)
         shared = _File(folder)
         with shared.path.open("wb") as small:
@@ -84,9 +85,10 @@ class Disk:
                 return stored
 
             on_objects = {name: state[name] for name in ("objects", "cursor", "tally")}
+            many = len(values_in(on_objects)) > MAX_SMALL_TENSORS
             rest = {name: part for name, part in state.items() if name not in on_objects}
             return map_values(store, rest) | map_values(
-                lambda v: store(v, OWN_FILE_BYTES), on_objects
+                lambda v: store(v, OWN_FILE_BYTES * many), on_objects
             )
 
 

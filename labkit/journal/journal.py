@@ -9,7 +9,7 @@ from typing import Any
 from labkit.journal.columns import Columns, Future
 from labkit.journal.disk import Disk
 from labkit.journal.events import INSIDE_A_STEP, Configured, Event
-from labkit.journal.snapshots import MIN_BYTES, Snapshot, Snapshots
+from labkit.journal.snapshots import Snapshot, Snapshots
 from labkit.runtime.state import State
 
 STRIDE = 50  # steps between new snapshots; older ones are thinned
@@ -152,10 +152,10 @@ class Journal:
             if len(self.snapshots) > 1:
                 self.snapshots[1].needed = True
         snapshots = self.snapshots
-        while snapshots.bytes > snapshots.budget:
+        while snapshots.bytes > snapshots.memory:
             heavy = [event for event in self.events if event.tensors()]
             weight = sum(tensor.nbytes for event in heavy for tensor in event.tensors())
-            if weight <= max(snapshots.budget / 2, MIN_BYTES / 2 * snapshots.spills) and snapshots:
+            if weight <= snapshots.memory / 2 and snapshots:
                 break
             if not heavy:
                 break

@@ -395,6 +395,9 @@ class Run:
             self.finite_until += 1
         elif open.checked:
             self.check_finite(parameters=False)
+        if changes and not journal.starts(state.iteration, journal.applied):
+            self.flush()
+            self.replay.snapshot()  # the edit was too large to keep
         if step.iteration < journal.exact_from or self.replay.drift:
             self.flush()
             self.replay.exact_from_here()

@@ -17,7 +17,7 @@ from labkit.runtime.model_tensors import same_bits
 from labkit.runtime.state import LARGE_PARTS, State
 
 MAX_SNAPSHOTS = 256
-MIN_BYTES = 2**24  # of memory, for the small tensors that snapshots on disk leave there
+MIN_BYTES = 2**24  # of memory for edits, when all snapshots go to disk
 
 
 @dataclass(eq=False)
@@ -58,6 +58,11 @@ class Snapshots(list[Snapshot]):
     def spills(self) -> bool:
         """A budget of 0 turns recording off, unless a folder was given."""
         return self.disk is not None and bool(self.budget or self.disk.given)
+
+    @property
+    def memory(self) -> int:
+        """The bytes of memory for snapshots and edits together."""
+        return self.budget or MIN_BYTES * self.spills
 
     def add(self, snapshot: Snapshot, own: Callable[[], State]) -> None:
         """Keep it, instead of any at its place.
@@ -109,11 +114,8 @@ class Snapshots(list[Snapshot]):
         limit = self._disk_budget() if self.disk_bytes else 0
         while self.disk_bytes > limit:
             self.drop(least_useful([snapshot for snapshot in self if snapshot.on_disk]))
-        while self and self.bytes > self.budget:
-            in_memory = [snapshot for snapshot in self if not snapshot.on_disk]
-            if not in_memory and self.bytes <= MIN_BYTES:
-                break
-            self.drop(least_useful(in_memory or self))
+        while self and self.bytes > self.memory:
+            self.drop(least_useful([snapshot for snapshot in self if not snapshot.on_disk] or self))
 
     def check_disk(self) -> None:
         if self.disk is not None and self.disk.vanished():

@@ -122,8 +122,11 @@ class Inspection:
         return {f: [(id(t), t._version) for t in leaves(getattr(shown, f))] for f in fields}
 
     def touched(self, stamps: Stamps) -> list[str]:
+        """The fields that were written to since. One that was made meanwhile starts unwritten."""
         return [
-            field for field, stamp in self.stamps().items() if stamps.get(field, stamp) != stamp
+            field
+            for field, stamp in self.stamps().items()
+            if stamp != stamps.get(field, [(key, 0) for key, _ in stamp])
         ]
 
     def _refresh(self, fields: list[str], stage: str) -> None:

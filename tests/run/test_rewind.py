@@ -309,7 +309,7 @@ def test_snapshots_and_edits_keep_to_the_budget():
 
 
 def test_a_model_too_big_for_the_budget_trains_and_says_how_to_rewind():
-    lab = fitted(wide_lab(snapshot_bytes=1000), 5)
+    lab = fitted(wide_lab(snapshot_bytes=1000, snapshot_dir=False), 5)
     assert "snapshot_bytes" in lab.history.reach
     with refused("snapshot_bytes", kind=(ValueError, lk.ReplayError)):
         lab.rewind(2)
