@@ -64,6 +64,7 @@ class Loss:
     trial: Callable[[], AbstractContextManager[object]] = nullcontext
     pads_target: bool | None = field(default=None, init=False)  # found out at the first call
     keeps_rows_apart: bool = field(default=False, init=False)  # so is this
+    divides_as_torch: bool | None = field(default=None, init=False)  # and this
 
     @property
     def class_axis(self) -> int:

@@ -14,6 +14,7 @@ from torch.nn import functional
 from labkit.engine.losses import NAMED, Loss, without_reduction
 from labkit.engine.patterns import name_of, unknown
 from labkit.engine.sequences import SequenceLoss, position_losses
+from labkit.engine.step import Pair
 
 _MODULES: dict[type[nn.Module], tuple[str, str]] = {
     nn.CrossEntropyLoss: ("classes", "logits"),
@@ -86,6 +87,33 @@ def _from_module(given: nn.Module, device: torch.device, dtype: torch.dtype) -> 
     own = reduction if reduction in ("sum", "batchmean") else None
     ignored = getattr(given, "ignore_index", -100)
     return Loss(name_of(given), unreduced, kind, scores, 1, ignored, own, module)
+
+
+def inherited_divisor(
+    loss: Loss, pair: Pair, losses: Tensor, otherwise: Tensor | float | None
+) -> Tensor | float | None:
+    """What each element adds to the divisor of a subclass of torch's losses over classes.
+
+    torch counts class weights and leaves out ignored labels, and a `forward` of the user's may or
+    may not. Its own mean tells, on the first batch in which that makes a difference.
+    """
+    module, target = loss.module, pair.target
+    if not isinstance(module, (nn.CrossEntropyLoss, nn.NLLLoss)) or module.reduction != "mean":
+        return otherwise
+    labels = isinstance(target, Tensor) and not target.is_floating_point()
+    if loss.divides_as_torch is False or not labels or target.shape != losses.shape:
+        return otherwise
+    counted = (target != module.ignore_index).to(losses.dtype)
+    if module.weight is not None:
+        counted = counted * module.weight[target.clamp(0, len(module.weight) - 1)]
+    if loss.divides_as_torch is None:
+        by_torch, plain = losses.sum() / counted.sum(), losses.mean()
+        if not by_torch.isfinite() or torch.equal(by_torch, plain):
+            return otherwise
+        with torch.no_grad(), loss.trial():
+            own = module(pair.output, target).mean()
+        loss.divides_as_torch = bool((own - by_torch).abs() < (own - plain).abs())
+    return counted if loss.divides_as_torch else otherwise
 
 
 def _from_sequence_loss(given: SequenceLoss) -> Loss:

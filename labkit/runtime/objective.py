@@ -20,7 +20,7 @@ from labkit.engine.values import align, readable, widen
 from labkit.engine.weighting import REDUCTIONS, balanced, divisor_of, effective_weights
 from labkit.runtime import kernels
 from labkit.runtime.class_weights import ClassWeights
-from labkit.runtime.losses import resolve_loss
+from labkit.runtime.losses import inherited_divisor, resolve_loss
 from labkit.runtime.pairs import as_mask, make_pair, unreduced
 from labkit.runtime.settings import Settings
 
@@ -84,6 +84,8 @@ class Head:
                 class_weights = align(class_weights, losses, "class weight", name)
             if self.loss.module is not None:
                 own = self.loss.divisor_weights(pair.target, losses)
+                if self.loss.kind == "any":
+                    own = inherited_divisor(self.loss, pair, losses, own)
         if (mask := pair.mask) is not None:
             if isinstance(self.loss, Term) and mask.ndim > losses.ndim:
                 mask = mask.flatten(losses.ndim).any(-1)  # a sample counts if any position does

@@ -274,3 +274,26 @@ def test_a_label_out_of_range_in_the_last_batch_is_named_before_the_first_step(l
     with refused(label, 10):
         fitted(lk.Lab(model, data, loss=loss), 3)
     assert_weights(model, before)
+
+
+class Doubled(torch.nn.CrossEntropyLoss):
+    def forward(self, output, target):
+        return 2 * super().forward(output, target)
+
+
+class OwnMean(torch.nn.CrossEntropyLoss):
+    def forward(self, output, target):
+        options = {"weight": self.weight, "ignore_index": self.ignore_index, "reduction": "none"}
+        losses = torch.nn.functional.cross_entropy(output, target, **options).square()
+        return losses.mean() if self.reduction == "mean" else losses
+
+
+@pytest.mark.parametrize("kind", [Doubled, OwnMean])
+@pytest.mark.parametrize("options", [{"weight": torch.tensor([1.0, 2, 5])}, {"ignore_index": 2}])
+def test_a_subclass_of_a_torch_loss_is_divided_as_its_own_mean_is(kind, options):
+    x, y = torch.arange(24.0).sin().view(12, 2), torch.tensor([0, 1, 0, 1, 2, 1, 0, 0, 2, 2, 2, 1])
+    data = lk.Data(x, y, batch_size=4, shuffle=False)
+    lab = lk.Lab(torch.nn.Linear(2, 3), data, loss=kind(**options))
+    for inputs, labels in zip(x.split(4), y.split(4)):
+        expected = kind(**options)(lab.model(inputs), labels).item()
+        assert lab.step().loss.item() == pytest.approx(expected, rel=1e-5)

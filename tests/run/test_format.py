@@ -1,4 +1,4 @@
-"""A checkpoint of format version 1 loads for good. Never write its file again: add a new one.
+"""Checkpoints of every released format load for good. Never write a file again: add a new one.
 
 `version_1.safetensors` holds `trained()`, and the folder `version_1` the runs of `make_version_1`.
 Values are compared within rounding, which differs by processor.
@@ -16,6 +16,7 @@ from torch import nn
 
 import labkit as lk
 from tests.helpers import assert_values, assert_weights, fitted, refused
+from tests.run.fixtures import make_version_2
 from tests.run.fixtures.make_version_1 import FOLDER, READINGS, RUNS
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version_1.safetensors"
@@ -47,6 +48,7 @@ def trained():
     return fitted(lab, 2)
 
 
+@pytest.mark.filterwarnings("ignore:.*bit for bit")  # the file may come from another processor
 def test_version_1_loads_goes_on_and_rewinds():
     lab, expected = build(), trained()
     lab.load(VERSION_1)
@@ -94,3 +96,17 @@ def test_a_released_file_gives_the_released_values(name, saved_again, tmp_path):
         for reading, read in READINGS.items():
             (lab := build()).load(path)
             assert_within(read(lab), RELEASED[name][reading], TOLERANCES.get(name, 1e-7), reading)
+
+
+@pytest.mark.filterwarnings("ignore:.*bit for bit")
+@pytest.mark.parametrize("name", make_version_2.RUNS)
+def test_version_2_loads_goes_on_and_rewinds(name):
+    build, steps = make_version_2.RUNS[name]
+    lab, expected = build(), fitted(build(), steps)
+    lab.load(make_version_2.FOLDER / f"{name}.safetensors")
+    assert lab.history.edits == expected.history.edits
+    for iteration in (steps, steps - 2, 1):
+        for each in (lab, expected):
+            each.rewind(iteration)
+        assert_weights(fitted(lab, 4).model, fitted(expected, 4).model, 1e-9)
+        assert_values(lab.history.steps.values, expected.history.steps.values, 1e-9)
