@@ -99,6 +99,11 @@ def test_stepping_rewinding_forking_and_resuming_keep_the_bits(device, model, tm
     )
 
 
+def test_snapshots_on_disk_keep_the_bits_too(device, tmp_path):
+    options = {"device": device, "snapshot_bytes": 0, "snapshot_dir": tmp_path}
+    assert_every_way_gives_the_same_bits(lambda: noisy_lab(**options), tmp_path / "run")
+
+
 def test_the_users_random_stream_on_the_device_is_left_alone(device):
     lab, module = noisy_lab(device=device), torch.get_device_module(device)
     before = module.get_rng_state()
