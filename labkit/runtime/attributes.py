@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import itertools
 import random
 import sys
 import types
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,9 @@ import torch
 from torch import nn
 
 Access = tuple[Callable[[], Any], Callable[[Any], object]]  # gets a state, and sets it
+
+ATOMS = frozenset({type(None), bool, int, float, str})
+CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 
 # Objects of these packages stand for files, screens, compilers or the lab itself.
 NOT_STATE = (
@@ -65,15 +70,30 @@ def attributes_of(owner: object, of_model: bool = False) -> dict[str, Any]:
     if of_model:
         return {name: value for name, value in found.items() if name not in _TABLES}
     if isinstance(owner, nn.Module):
-        return found | owner._modules
+        return found | vars(owner).get("_modules", {})
     return found | {n: getattr(owner, n) for n in _slots(owner) if hasattr(owner, n)}
+
+
+def items_of(container: Any) -> list[Any]:
+    """Its items. Those of a dict are its keys and values in turn."""
+    if isinstance(container, dict):
+        return list(itertools.chain.from_iterable(container.items()))
+    return list(container)
+
+
+def extras_of(value: Any) -> dict[str, Any]:
+    """What a tensor or a container has besides its content: a gradient, or attributes."""
+    if isinstance(value, torch.Tensor):
+        return {"grad": value.grad} if value.is_leaf and value.grad is not None else {}
+    held = getattr(value, "__dict__", value)
+    return {} if held is value else held
 
 
 def set_attribute(owner: object, name: str, value: object) -> None:
     """Set it without running code of the owner's class, which may also be frozen."""
     if name in getattr(owner, "__dict__", {}).get("_modules", ()):
         vars(owner)["_modules"][name] = value
-    elif name in _slots(owner):
+    elif name in _slots(owner) or isinstance(owner, torch.Tensor):
         object.__setattr__(owner, name, value)
     elif not isinstance(owner, (types.MethodType, functools.partial)):
         vars(owner)[name] = value
@@ -96,6 +116,12 @@ def declared_state(owner: Any) -> Access | None:
     return generator_state(owner)
 
 
+def is_open_file(value: object) -> bool:
+    """Such as a memory map or a database, which has no position to go back to."""
+    closes = hasattr(type(value), "close") and not hasattr(type(value), "__next__")
+    return isinstance(value, np.memmap) or (closes and not is_plain(value))
+
+
 def has_state_dict(owner: object) -> bool:
     return all(callable(getattr(type(owner), n, None)) for n in ("state_dict", "load_state_dict"))
 
@@ -109,6 +135,45 @@ def generator_state(value: object) -> Access | None:
         bits = value.bit_generator
         return (lambda: bits.state), functools.partial(setattr, bits, "state")
     return (value.getstate, value.setstate) if isinstance(value, random.Random) else None
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def find_class(name: str) -> Any:
+    """Look among the classes that already exist. No module is imported, and no code is run."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if not isinstance(found, type) and module in sys.modules:  # made in a function, or renamed
+        classes: dict[int, type] = {}
+        waiting: list[type] = [object]
+        subclasses: Callable[[type], list[type]] = type.__subclasses__
+        while waiting:
+            new: dict[int, type] = {id(kind): kind for kind in subclasses(waiting.pop())}
+            waiting += [kind for key, kind in new.items() if key not in classes]
+            classes |= new
+        named = (kind for kind in reversed(classes.values()) if kind.__qualname__ == path)
+        found = next((kind for kind in named if kind.__module__ == module), None)
+    if not isinstance(found, type):
+        raise ValueError(
+            f"The checkpoint holds objects of the class {path} from the module {module}, which "
+            "does not exist here. A file holds no code: import or define that class first."
+        )
+    return found
+
+
+def can_be_built(kind: type) -> bool:
+    """Whether an object of this class is just its attributes, with no code run at its end."""
+    special = issubclass(kind, (*_GENERATORS, types.MethodType, functools.partial))
+    return is_plain_class(kind) and not special and not hasattr(kind, "__del__")
+
+
+def empty(kind: Any) -> object:
+    """An object with no attributes. No code of its class runs."""
+    return kind() if kind is types.SimpleNamespace else object.__new__(kind)
 
 
 def _slots(owner: object) -> tuple[str, ...]:

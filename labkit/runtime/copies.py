@@ -3,14 +3,18 @@
 A mutable object that was there when the lab first looked has a *home*: an address such as
 "model.head.queue". A copy of it is written back into that very object, so that other references
 to it stay good. Any other object is built anew, since it may share memory with the user's data.
+An object that is part of a cycle has a home of a passing kind, for as long as it is in use.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 import random
 import types
+import uuid
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -20,13 +24,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from labkit.runtime.attributes import attributes_of, generator_state, is_plain, set_attribute
+from labkit.runtime import attributes, bulk
+from labkit.runtime.attributes import ATOMS, CONTAINERS, generator_state, set_attribute
 from labkit.runtime.model_tensors import can_hold, same_bits
 
-ATOMS = frozenset({type(None), bool, int, float, str})
-CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 ITEM_BYTES = 2048  # what an object is charged against a limit, for the time that it takes to visit
 SMALL = 256  # items, or elements
+NESTED = ("objects", "container", "object", "extended")  # the kinds that hold a list of copies
+GROUP = 64  # items of a long container
+MAX_DEPTH = 100
+UNLIMITED = 2.0**50  # bytes
 
 
 class Copy(NamedTuple):
@@ -45,6 +52,9 @@ class TooLarge(Exception):
     """The value is bulk data."""
 
 
+Live = dict[int, tuple[Any, Copy]]  # by id, objects and their copies
+
+
 class Copier:
     """Makes copies that share whatever has not changed since the pass before."""
 
@@ -54,19 +64,26 @@ class Copier:
         self.parameters: dict[str, Tensor] = {}  # the model's, which are copied by name
         self.foreign: set[int] = set()  # objects whose state has another owner
         self.visit: Callable[[str, object], None] = lambda address, value: None
-        self.allowance = 0.0  # bytes that the value being copied may still take
+        self.allowance = UNLIMITED  # bytes that the value being copied may still take
         self.trusting = False  # a large value then counts as unchanged unless it shows otherwise
-        self.live: dict[int, tuple[Any, Copy]] = {}  # by id, each object of this pass and its copy
-        self._earlier: dict[int, tuple[Any, Copy]] = {}
+        self.admits_zeros = True  # an array of zeros then takes nothing from the allowance
+        self.pages = 0  # of the large arrays in this pass
+        self.live: Live = {}  # each object of this pass
+        self.cycles: Live = {}  # those that hold themselves, with what stands for them inside
+        self._groups: list[bulk.Group] = []
+        self._open: set[int] = set()  # the objects being copied
         self._parameter_names: dict[int, str] = {}
         self._versions: WeakIdKeyDictionary = WeakIdKeyDictionary()  # of tensors, when last copied
+        self.begin_pass()
 
     def set_parameters(self, parameters: dict[str, Tensor]) -> None:
         self.parameters = parameters
         self._parameter_names = {id(parameter): name for name, parameter in parameters.items()}
 
     def begin_pass(self) -> None:
-        self._earlier, self.live = self.live, {}
+        self._earlier, self._earlier_groups = self.live, self._groups
+        self.cycles = {key: pair for key, pair in self.cycles.items() if key in self.live}
+        self.live, self._groups, self.pages = {}, [], 0
 
     def adopt(self, address: str, value: object) -> None:
         if address in self.homes:
@@ -80,18 +97,45 @@ class Copier:
         key = id(value)
         if key in self.live:
             return self.live[key][1]
+        if key in self._open:
+            return self._cycle(value)
+        self._charge(ITEM_BYTES if len(self._open) < MAX_DEPTH else math.inf)
         earlier = self._earlier.get(key, (None, None))[1]
-        self.allowance -= ITEM_BYTES
-        if self.allowance < 0:
-            raise TooLarge
-        self.live[key] = value, Copy("reference", value)  # what a cycle meets
+        self._open.add(key)
         try:
-            made = self._make(value, address, earlier)
+            made = self._make(value, address, _core(earlier))
+            if made.kind in ("tensor", "container") and (extras := attributes.extras_of(value)):
+                parts = self._items(extras, address and f"{address}.__dict__")
+                made = Copy("extended", [made, *parts], made.home)
         finally:
-            del self.live[key]
+            self._open.remove(key)
+        if key in self.cycles and made.home is None:
+            made = made._replace(home=self.cycles[key][1].home)
         made = earlier if earlier is not None and _same_parts(made, earlier) else made
         self.live[key] = value, made
         return made
+
+    def container(self, value: Any, items: list[Any]) -> Copy:
+        """The copy of a container whose items have these copies."""
+        option: object = value.maxlen if isinstance(value, deque) else None
+        option = value.default_factory if isinstance(value, defaultdict) else option
+        return Copy("container", items, self.addresses.get(id(value)), (type(value), option))
+
+    def _charge(self, nbytes: float) -> None:
+        if nbytes >= self.allowance:
+            raise TooLarge
+        self.allowance -= nbytes
+
+    def _cycle(self, value: object) -> Copy:
+        """What stands for an object inside itself: its home, and an empty one of its kind."""
+        if isinstance(value, (tuple, frozenset, Tensor, np.ndarray)):
+            return Copy("reference", value)
+        if id(value) not in self.cycles:
+            empty = Copy("object", [], None, type(value))
+            empty = self.container(value, []) if isinstance(value, CONTAINERS) else empty
+            home = empty.home or f"#{uuid.uuid4().hex}"
+            self.cycles[id(value)] = value, Copy("cycle", empty._replace(home=None), home)
+        return self.cycles[id(value)][1]
 
     def _make(self, value: Any, address: str | None, earlier: Copy | None) -> Copy:
         key, kind = id(value), type(value)
@@ -102,7 +146,8 @@ class Copier:
         if isinstance(value, (complex, bytes, range)) and kind.__module__ == "builtins":
             return Copy("constant", value)
         content = isinstance(value, (Tensor, np.ndarray, *CONTAINERS))
-        if key in self.foreign or not (content or is_plain(value) or key in self.addresses):
+        known = content or attributes.is_plain(value) or key in self.addresses
+        if key in self.foreign or not known or isinstance(value, np.memmap):
             return Copy("reference", value)
         if address and key not in self.addresses and not isinstance(value, (tuple, frozenset)):
             self.adopt(address, value)
@@ -112,86 +157,114 @@ class Copier:
         if isinstance(value, np.ndarray):
             return self._array(value, home, earlier)
         if content:
-            return self._container(value, home, address, earlier)
+            self._charge(64 * len(value))
+            if earlier is not None and self.trusting and len(value) > SMALL:
+                if len(earlier.content) == len(value) * (1 + isinstance(value, dict)):
+                    return earlier
+            made = self.container(value, self._items(value, address))
+            return earlier if earlier is not None and _same_parts(made, earlier) else made
         if home is not None:  # its attributes are entries of their own
             self.visit(home, value)
-            return Copy("home", None, home)
+            return Copy("home", None, home, attributes.class_name(kind))
         if (access := generator_state(value)) is not None:
             return Copy("generator", self.copy(access[0]()), None, kind)
         if isinstance(value, (types.MethodType, functools.partial)):
             return Copy("reference", value)
-        attributes = vars(value) if isinstance(value, nn.Module) else attributes_of(value)
-        parts = [self.copy(part) for pair in attributes.items() for part in pair]
-        return Copy("object", parts, None, kind)
+        held = vars(value) if isinstance(value, nn.Module) else attributes.attributes_of(value)
+        return Copy("object", self._items(held, None), None, kind)
 
     def _tensor(self, value: Tensor, home: str | None, earlier: Copy | None) -> Copy:
         if type(value) not in (Tensor, nn.Parameter) or value.is_nested or value.is_meta:
             return Copy("reference", value)
         if torch._C._functorch.is_functorch_wrapped_tensor(value):
             return Copy("reference", value)
-        self.allowance -= value.nbytes if value.layout == torch.strided else 0
-        if self.allowance < 0:
-            raise TooLarge
-        form = (type(value), value.is_leaf and value.requires_grad, value.is_cpu)
+        form: tuple[Any, ...] = (type(value), value.is_leaf and value.requires_grad, value.is_cpu)
+        size = value.nbytes if value.layout == torch.strided else 0
         trusted = False
         if value.numel() > SMALL or not value.is_cpu:  # comparing takes long, or waits for a device
             version = 0 if value.is_inference() else value._version
             trusted = self.trusting and self._versions.get(value) == version
             self._versions[value] = version
+        if size > 4 * bulk.PAGE_BYTES and value.is_cpu and value.is_leaf:
+            if value.is_contiguous() and not (value.is_conj() or value.is_quantized):
+                form += value.dtype, tuple(value.shape)
+                return self._paged(Copy("tensor", None, home, form), value, earlier, trusted)
+        self._charge(size if value.is_leaf else 4 * size)  # with a graph it is seldom read again
         if earlier is not None and (earlier.home, earlier.form) == (home, form):
             if trusted or same_bits(value, earlier.content):
                 return earlier
         return Copy("tensor", value.detach().clone(), home, form)
 
     def _array(self, value: np.ndarray, home: str | None, earlier: Copy | None) -> Copy:
-        self.allowance -= value.nbytes
-        if self.allowance < 0:
-            raise TooLarge
-        if isinstance(value, np.memmap):
-            return Copy("reference", value)
-        if value.dtype.hasobject:
-            return Copy("objects", list(map(self.copy, value.flat)), home, value.shape)
         form = (np.lib.format.dtype_to_descr(value.dtype), value.shape)
-        alike = earlier is not None and (earlier.home, earlier.form) == (home, form)
-        if earlier is not None and alike and self.trusting and value.size > SMALL:
-            return earlier
-        octets = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-        if earlier is not None and alike and np.array_equal(octets, earlier.content.numpy()):
-            return earlier
-        return Copy("array", torch.from_numpy(octets.copy()), home, form)
-
-    def _container(
-        self, value: Any, home: str | None, address: str | None, earlier: Copy | None
-    ) -> Copy:
-        self.allowance -= 64 * len(value)
-        if self.allowance < 0:
-            raise TooLarge
-        is_dict, is_long = isinstance(value, dict), len(value) > SMALL
-        if earlier is not None and self.trusting and is_long and earlier.kind == "container":
-            if len(earlier.content) == len(value) * (1 + is_dict):
+        if value.nbytes > 4 * bulk.PAGE_BYTES and not value.dtype.hasobject:
+            return self._paged(Copy("array", None, home, form), value, earlier, self.trusting)
+        self._charge(value.nbytes)
+        if value.dtype.hasobject:
+            return Copy("objects", self._items(list(value.flat), None), home, value.shape)
+        if earlier is not None and (earlier.home, earlier.form) == (home, form):
+            trusted = self.trusting and value.size > SMALL
+            if trusted or value.tobytes() == earlier.content.numpy().tobytes():
                 return earlier
-        items = [part for pair in value.items() for part in pair] if is_dict else list(value)
-        if not ATOMS.issuperset(map(type, items)):
-            names = [k for key in value for k in (None, key)] if is_dict else range(len(items))
-            items = [
-                self.copy(item, f"{address}[{name!r}]")
-                if address and not is_long and type(name) in (int, str)
-                else self.copy(item)
-                for name, item in zip(names, items)
-            ]
-        option = getattr(value, "maxlen", None) or getattr(value, "default_factory", None)
-        return Copy("container", items, home, (type(value), option))
+        return Copy("array", torch.from_numpy(bulk.octets_of(value).copy()), home, form)
+
+    def _paged(self, made: Copy, value: Any, earlier: Copy | None, trusted: bool) -> Copy:
+        if earlier is not None and (earlier.home, earlier.form) != (made.home, made.form):
+            earlier = None
+        if not (earlier and self.admits_zeros):
+            contiguous = isinstance(value, Tensor) or value.flags.c_contiguous
+            if not (self.admits_zeros and contiguous and bulk.is_mostly_zeros(value)):
+                self._charge(value.nbytes)
+        self.pages += value.nbytes // bulk.PAGE_BYTES
+        if earlier is not None and trusted:
+            return earlier
+        pages = bulk.to_pages(value, None if earlier is None else earlier.content)
+        return earlier if earlier and pages is earlier.content else made._replace(content=pages)
+
+    def _items(self, container: Any, address: str | None) -> list[Any]:
+        items = attributes.items_of(container)
+        if ATOMS.issuperset(map(type, items)):
+            return items
+        if len(container) > SMALL:
+            self._copy_in_groups(items)
+        elif address:
+            is_dict = isinstance(container, dict)
+            names = [n for key in container for n in (None, key)] if is_dict else range(len(items))
+            places = (f"{address}[{n!r}]" if type(n) in (int, str) else None for n in names)
+            return list(map(self.copy, items, places))
+        return list(map(self.copy, items))
+
+    def _copy_in_groups(self, items: list[Any]) -> None:
+        """Visit only the items that are new, or in a group that has changed."""
+        present, live = set(map(id, items)), self.live
+        for group in self._earlier_groups:
+            if group.ids <= present and not group.ids <= live.keys() and group.is_unchanged():
+                self._charge(group.cost)
+                live.update(group.live)
+                self._groups.append(group)
+        new = [item for item in items if id(item) not in live and type(item) not in ATOMS]
+        for start in range(0, len(new) - GROUP + 1, GROUP):
+            members, allowance = new[start : start + GROUP], self.allowance
+            for item in members:
+                self.copy(item)
+            if (group := bulk.Group(members, live, allowance - self.allowance)).usable:
+                self._groups.append(group)
 
 
 class Builder:
     """Turns copies back into objects. Two uses of one copy give one object."""
 
     def __init__(
-        self, copier: Copier, device: torch.device, live: Iterable[tuple[Any, Copy]] = ()
+        self,
+        copier: Copier,
+        device: torch.device,
+        live: Iterable[tuple[Any, Copy]] = (),
+        make_home: Callable[[str, str], object] | None = None,  # from an address and a class
     ) -> None:
-        self._copier, self._device = copier, device
+        self._copier, self._device, self._make_home = copier, device, make_home
         # An object that still has the content of its copy need not be built.
         self._built: dict[int, Any] = {_identity(copy): value for value, copy in live}
+        self._cycles = {copy.home: value for value, copy in copier.cycles.values()}
 
     def build(self, copy: Any) -> Any:
         if type(copy) is not Copy:
@@ -201,36 +274,48 @@ class Builder:
         if copy.kind == "parameter":
             return self._copier.parameters[copy.content]
         if (key := _identity(copy)) not in self._built:
-            self._built[key] = self._make(copy, self._copier.homes.get(copy.home or ""))
+            self._built[key] = self._make(copy)
         return self._built[key]
 
-    def _make(self, copy: Copy, home: Any) -> Any:
-        kind, content, _, form = copy
+    def _home(self, copy: Copy) -> Any:
+        return self._copier.homes.get(copy.home or "", self._cycles.get(copy.home))
+
+    def _make(self, copy: Copy) -> Any:
+        kind, content, address, form = copy
+        parts = list(map(self.build, content[kind == "extended" :])) if kind in NESTED else []
+        home = self._home(copy)  # in a cycle, building the parts has given it one
         match kind:
             case "lost":
                 raise LookupError
             case "home":
-                return self._copier.homes[copy.home or ""]
+                if home is None and self._make_home and address and form:
+                    return self._make_home(address, form)
+                return self._copier.homes[address or ""]
+            case "cycle":
+                return self._cycles.setdefault(
+                    address, self._make(content) if home is None else home
+                )
             case "tensor":
+                if type(content) is list:
+                    content = bulk.from_pages(content).view(form[3]).view(form[4])
                 if isinstance(home, Tensor) and is_view(home):
                     if same_bits(home, content):
-                        return home
+                        return _without_gradient(home)
                 elif isinstance(home, Tensor) and can_hold(home, content):
-                    with torch.no_grad():
+                    with torch.inference_mode(home.is_inference()), torch.no_grad():
                         home.data.copy_(content)
-                    return home
+                    return _without_gradient(home)
                 value = content.to("cpu" if form[2] else self._device, copy=True)
                 value = nn.Parameter(value, form[1]) if form[0] is nn.Parameter else value
                 return value.requires_grad_(form[1])
             case "array" | "scalar":
+                octets = bulk.from_pages(content) if type(content) is list else content
                 dtype = np.lib.format.descr_to_dtype(form[0])
-                return _into(home, content.numpy().view(dtype).reshape(form[1]).copy(), kind)
+                return _into(home, np.ndarray(form[1], dtype, octets.numpy()).copy(), kind)
             case "objects":
-                return _into(
-                    home, np.fromiter(map(self.build, content), object).reshape(form), kind
-                )
+                return _into(home, np.fromiter(parts, object).reshape(form), kind)
             case "container":
-                return _fill(home, [self.build(item) for item in content], *form)
+                return _fill(home, parts, *form)
             case "generator":
                 state = self.build(content)
                 generator = _new_generator(form, state)
@@ -238,16 +323,24 @@ class Builder:
                 assert access is not None
                 access[1](state)
                 return generator
-        value = form() if form is types.SimpleNamespace else object.__new__(form)
-        for name, part in zip(content[::2], content[1::2]):
-            set_attribute(value, name, self.build(part))
+            case "extended":
+                value = self._make(content[0]._replace(home=address))
+            case _:
+                value = attributes.empty(form) if home is None else home
+                for name in attributes.attributes_of(home):
+                    attributes.delete_attribute(value, name)
+        for name, part in zip(parts[::2], parts[1::2]):
+            set_attribute(value, name, part)
         return value
 
 
-def snapshot_of(value: object, parameters: dict[str, Tensor] | None = None) -> Any:
-    """A copy of any size, with no homes."""
-    copier = Copier()
-    copier.allowance = math.inf
+def snapshot_of(
+    value: object, parameters: dict[str, Tensor] | None = None, copier: Copier | None = None
+) -> Any:
+    """A copy of any size, with no homes. Those from one `copier` share what has not changed."""
+    copier = copier or Copier()
+    copier.begin_pass()
+    copier.allowance = UNLIMITED
     copier.set_parameters(parameters or {})
     return copier.copy(value)
 
@@ -286,12 +379,23 @@ def equal(a: Any, b: Any) -> bool:
 def _same_parts(new: Copy, old: Copy) -> bool:
     if new is old or (new.kind, new.home, new.form) != (old.kind, old.home, old.form):
         return new is old
-    if type(new.content) is not list or new.kind == "reference":
+    if new.kind not in NESTED:
         return new.content is old.content or (new.kind == "generator" and equal(new, old))
+    pairs = zip(new.content, old.content)
+    others = itertools.compress(pairs, map(operator.is_not, new.content, old.content))
     return len(new.content) == len(old.content) and all(
-        a is b or (type(a) is type(b) is not Copy and a == b)
-        for a, b in zip(new.content, old.content)
+        type(a) is type(b) is not Copy and a == b for a, b in others
     )
+
+
+def _core(copy: Copy | None) -> Copy | None:
+    return copy.content[0] if copy is not None and copy.kind == "extended" else copy
+
+
+def _without_gradient(tensor: Tensor) -> Tensor:
+    if tensor.is_leaf:
+        tensor.grad = None
+    return tensor
 
 
 def _identity(copy: Copy) -> int:
@@ -322,6 +426,7 @@ def _fill(home: Any, items: list[Any], kind: Any, option: Any) -> Any:
         if base in (deque, defaultdict):
             base.__init__(home, *([(), option] if base is deque else [option]))
     base.clear(home)
+    attributes.extras_of(home).clear()
     if isinstance(home, dict):
         for key, value in zip(items[::2], items[1::2]):
             base.__setitem__(home, key, value)

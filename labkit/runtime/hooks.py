@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from labkit.engine.patterns import name_of
 from labkit.engine.step import Step
 from labkit.runtime.executor import Executor
 from labkit.runtime.inspection import Inspection
 from labkit.runtime.interrupts import INSISTENT
+from labkit.runtime.state import State, TrainState
 
 T = TypeVar("T")
 
@@ -53,12 +58,42 @@ def look(executor: Executor, function: Callable[[Step], T], shown: Step) -> T:
     """Call the user's function so that it cannot disturb the run, even by calling the model."""
     state, interrupts = executor.state, executor.interrupts
     presses = min(interrupts.needed, INSISTENT)
-    with executor.trial(("buffers", "known objects"), quick=True):
+    with executor.trial(("buffers", "known objects"), quick=True) as copy:
         try:
-            with state.streams.aside(), interrupts.needing(presses):
+            with _undoing_passes(state, copy), state.streams.aside(), interrupts.needing(presses):
                 return function(shown)
         finally:
             state.tensors.set_modes(state.tensors.modes)
+
+
+@contextmanager
+def _undoing_passes(state: TrainState, copy: State) -> Iterator[None]:
+    """Add to a trial's copy what a call of any module changes, though no step has changed it yet.
+
+    What the function itself writes on the model, such as a log, stays.
+    """
+    objects, known, thread, depth = state.objects, copy["known objects"], threading.get_ident(), 0
+
+    def before(module: object, inputs: object) -> None:
+        nonlocal depth
+        if threading.get_ident() == thread and (depth := depth + 1) == 1:
+            objects.overlook()
+            known.update(objects.look() | known)  # what a quick look had missed
+            if "frozen parameters" not in copy:
+                copy.update(state.copy(["frozen parameters"]))
+
+    def after(module: object, inputs: object, outputs: object) -> None:
+        nonlocal depth
+        if threading.get_ident() == thread and (depth := depth - 1) == 0:
+            known.update({key: objects.initial[key] for key in objects.look()} | known)
+            if copy["frozen parameters"]:
+                state.frozen.notice(state.tensors.digests())
+
+    with ExitStack() as stack:
+        if not any("_orig_mod" in name for name in state.tensors.modules):  # it would compile them
+            stack.enter_context(register_module_forward_pre_hook(before))
+            stack.enter_context(register_module_forward_hook(after, always_call=True))
+        yield
 
 
 def call_watchers(

@@ -7,22 +7,24 @@ nothing there, and an option that the user sets by hand stays as it was set.
 
 from __future__ import annotations
 
+import copy
 import itertools
-import operator
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from labkit.data.streams import CPU
 from labkit.runtime import attributes, copies
-from labkit.runtime.copies import ABSENT, ATOMS, Builder, Copier, Copy, TooLarge, equal
-from labkit.runtime.model_tensors import deep_copy, digest
+from labkit.runtime.attributes import ATOMS
+from labkit.runtime.bulk import Bulk, same_items
+from labkit.runtime.copies import ABSENT, UNLIMITED, Builder, Copier, Copy, TooLarge, equal
+from labkit.runtime.model_tensors import deep_copy, same_bits
 
 Key = tuple[str, str]  # an object's address, and the name of an attribute
 Entries = dict[Key, Any]
@@ -30,18 +32,11 @@ Seen = dict[str, dict[str, Any]]  # the copies of all entries, by address and at
 
 DECLARED = "state_dict()"  # the entry for what an object reports by itself
 MODEL, DATA, TRACKED, CALLBACKS = "model", "data", "tracked", "callbacks"  # how addresses begin
-MAX_BYTES, MAX_DATA_BYTES = 2**24, 2**22  # of an entry that is not yet known to be state
+MAX_BYTES, MAX_DATA_BYTES = 2**26, 2**22  # of an entry that is not yet known to be state
 TRACKED_AT_ONCE = 2**20  # a smaller entry of a tracked object is state from the start
-UNLIMITED = 2.0**50
 LOST = Copy("lost")
-
-
-class Bulk(NamedTuple):
-    """An entry that is too large to copy, known by a sample of its content."""
-
-    value: Any
-    sample: object
-    zeros: bool
+BULK = Copy("bulk")  # stands for what is never written back
+FIRST_ORDER = Copy("order")  # of a long list in a data set, whose order alone can be state
 
 
 class Box(SimpleNamespace):
@@ -52,7 +47,7 @@ def with_tracked(roots: dict[str, object], objects: dict[str, object]) -> dict[s
     """The roots, and these objects by name, if each can be written back in place."""
     roots = dict(roots)
     for name, value in objects.items():
-        mutable = isinstance(value, (Tensor, np.ndarray, *copies.CONTAINERS))
+        mutable = isinstance(value, (Tensor, np.ndarray, *attributes.CONTAINERS))
         if not (mutable or attributes.is_plain(value) or attributes.has_state_dict(value)):
             raise TypeError(
                 f"{name} is a {type(value).__name__}, which could not be put back in place. Keep "
@@ -75,13 +70,19 @@ class Objects:
         self.initial: Entries = {}  # each entry that is state, as it was before it first changed
         self.waiting: Entries = {}  # loaded for objects that the lab has yet to be given
         self.device = CPU
-        self.size = 0  # the number of objects in the last look
+        self.size = 0  # of the last look, in objects or what takes as long to compare
         self._roots: dict[str, object] = {}
         self._modules: Collection[int] = ()
         self._tracked: Collection[int] = ()
         self._seen: Seen = {}
         self._constant: dict[str, tuple[Any, ...]] = {}  # the values of objects with no mutable one
+        self._owners: dict[str, object] = {}  # each object with entries, even if nothing holds it
+        self._declaring: defaultdict[str, Copier] = defaultdict(Copier)
         self._bulk: dict[Key, Bulk] = {}
+        # Bulk that a data set changes is its cache. An entry that changes only with that tells
+        # what is in it, and so must not go back alone.
+        self._caches: Entries = {}  # both kinds, as they first were
+        self._refilled: set[str] = set()  # the objects whose cache changed in the last look
         self._retired: dict[int, tuple[object, dict[str, Any], Entries]] = {}
         self._pinned: list[dict[int, tuple[Any, Copy]]] = []
         self._copier = Copier()
@@ -119,15 +120,23 @@ class Objects:
                 copier.adopt(f"{address}.value", held)  # it is looked at even if it is not plain
         self._roots, self._constant = roots, {}
         self._scan(adopting=True)
-        if found := {key: self.waiting.pop(key) for key in list(self.waiting) if self._has(key)}:
-            self.put(found)
+        self._put_waiting()
 
     def look(self, quick: bool = False) -> Entries:
         """Take whatever changed since the last look for state, and return it."""
-        changed = self._changes(quick)
-        for key, before in changed.items():
-            self._mark(key, before)
-        return {key: self._value(key) for key in changed}
+        found = {}
+        for key, before in self._changes(quick).items():
+            if key not in self.initial and self._goes_with_cache(key):
+                self._caches.setdefault(key, before)
+            else:
+                first = self._caches.pop(key, before)
+                self._mark(key, LOST if first is BULK else first)
+                found[key] = self._value(key)
+        return found
+
+    def overlook(self) -> None:
+        """Take whatever changed since the last look for no state, unless it is known to be."""
+        self._changes(quick=True)
 
     def changed_by_hand(self) -> Entries:
         """What changed since the last look. That makes it state only on a tracked object."""
@@ -135,12 +144,20 @@ class Objects:
         for key, before in changed.items():
             if key[0].startswith((TRACKED, CALLBACKS)):
                 self._mark(key, before)
+        self._put_waiting()
         return {key: self._value(key) for key in changed}
+
+    def claim(self, roots: tuple[str, ...]) -> None:
+        """Count all that lies under these roots as state, however large."""
+        for address in filter(lambda address: address.startswith(roots), self._seen):
+            for name, value in self._seen[address].items():
+                self._mark((address, name), value)
 
     def state(self, root: str | tuple[str, ...] = "") -> Entries:
         """The state as of the last look, or that under some roots."""
+        caches = {key: BULK for key in self._caches if key[0].startswith(root)}
         keys = (key for key in self.initial if key[0].startswith(root) and self._has(key))
-        return {key: self._value(key) for key in keys}
+        return caches | {key: self._value(key) for key in keys}
 
     def copy(self, quick: bool = False, root: str = "") -> Entries:
         """The state now. A quick look trusts a large value that shows no sign of a change."""
@@ -149,7 +166,7 @@ class Objects:
 
     def changed(self) -> Entries:
         """The state that is no longer as it first was."""
-        return {k: value for k, value in self.copy().items() if not equal(value, self.initial[k])}
+        return {k: v for k, v in self.copy().items() if not equal(v, self.initial.get(k, v))}
 
     def restore(self, saved: Mapping[Key, Any], quick: bool = False, root: str = "") -> None:
         """Write a copy back. What became state after it was made goes back to its first value."""
@@ -165,15 +182,17 @@ class Objects:
 
     def put(self, entries: Mapping[Key, Any], quick: bool = False) -> None:
         """Write these entries where they differ from the last look. They are state from now on."""
-        wanted = {}
+        wanted, lacking = {}, {key: v for key, v in entries.items() if not self._has(key)}
         for key, value in entries.items():
-            if self._has(key) and key not in self._bulk:
-                self._mark(key, self._value(key))
+            if key not in lacking and self._value(key) is not BULK and not equal(value, BULK):
+                self._mark(key, self._caches.pop(key, self._value(key)))
                 if not equal(value, self._value(key)):
                     wanted[key] = value
         if wanted:
             self._write({key: value for key, value in wanted.items() if key[1] != DECLARED})
             self._scan(quick=quick)
+        if made := {key: value for key, value in lacking.items() if self._has(key)}:
+            self.put(made, quick)
         for key, value in wanted.items():
             access = attributes.declared_state(self._copier.homes[key[0]])
             if key[1] == DECLARED and access and not equal(value, self._value(key)):
@@ -201,7 +220,11 @@ class Objects:
     def by_owner(self, keys: Iterable[Key]) -> set[tuple[int, str]]:
         """These entries, with the id of each object in place of its address."""
         homes = self._copier.homes
-        return {(id(homes[address]), name) for address, name in keys if address in homes}
+        return {
+            (id(homes[address]), name)
+            for address, name in (*keys, *self._caches)
+            if address in homes
+        }
 
     def data_objects(self) -> list[object]:
         return [value for address, value in self._copier.homes.items() if address.startswith(DATA)]
@@ -221,6 +244,13 @@ class Objects:
                 other._copier.adopt(address, value)
             elif not address.startswith(CALLBACKS):
                 other._copier.adopt(address, deep_copy(value, memo))
+        other._owners = {
+            a: o for a in self._owners if (o := other._copier.homes.get(a)) is not None
+        }
+        other._bulk = {
+            key: copy.copy(b) for key, b in self._bulk.items() if key[0].startswith(DATA)
+        }
+        other._caches = dict(self._caches)
         return other
 
     @contextmanager
@@ -260,20 +290,26 @@ class Objects:
             del copier.homes[place]
             copier.addresses.pop(id(value), None)
             self._seen.pop(place, None)
+            self._declaring.pop(place, None)
         initial = {key: self.initial.pop(key) for key in list(self.initial) if key[0] in homes}
         if not address.startswith((MODEL, DATA, TRACKED, CALLBACKS)):
             self._retired[id(root)] = root, homes, initial
 
+    def _put_waiting(self) -> None:
+        if any(map(self._has, self.waiting)):
+            self.put(self.waiting)
+            self.waiting = {key: value for key, value in self.waiting.items() if not self._has(key)}
+
     def _write(self, entries: Entries) -> None:
         copier, homes = self._copier, self._copier.homes
         live = list(copier.live.values()) + [
-            (value, copy)  # with its graph, which a paused step may need
+            (value, made)  # with its graph, which a paused step may need
             for pinned in self._pinned
-            for key, (value, copy) in pinned.items()
-            if key not in copier.live and copy.kind == "tensor"
-            if copies.same_bits(copy.content, value)
+            for key, (value, made) in pinned.items()
+            if key not in copier.live and made.kind == "tensor" and type(made.content) is not list
+            if same_bits(made.content, value)
         ]
-        builder = Builder(copier, self.device, live)
+        builder = Builder(copier, self.device, live, self._make_tracked)
 
         def is_view(key: Key) -> bool:  # it comes last, and is then right if its base is state
             return copies.is_view(homes.get(getattr(entries[key], "home", None) or ""))
@@ -284,7 +320,10 @@ class Objects:
                 attributes.delete_attribute(homes[address], name)
                 continue
             try:
-                attributes.set_attribute(homes[address], name, builder.build(value))
+                if getattr(value, "kind", None) == FIRST_ORDER.kind:
+                    self._bulk[address, name].put_in_order(value.content)
+                else:
+                    attributes.set_attribute(homes[address], name, builder.build(value))
             except LookupError:
                 warnings.warn(
                     f"{address}.{name} cannot be put back. It was too large to copy before a step "
@@ -292,6 +331,23 @@ class Objects:
                     "Pass it to lab.track when you make the lab.",
                     stacklevel=2,
                 )
+
+    def _make_tracked(self, address: str, class_name: str) -> object:
+        """An object that was inside a tracked one when a saved lab got that, and is not here."""
+        kind = attributes.find_class(class_name) if address.startswith(TRACKED) else nn.Module
+        if issubclass(kind, nn.Module) or not attributes.can_be_built(kind):
+            raise LookupError
+        self._copier.adopt(address, value := attributes.empty(kind))
+        return value
+
+    def _goes_with_cache(self, key: Key) -> bool:
+        """A write to a part of an array may go unseen, but one to the table beside it does not."""
+        value = self._value(key)
+        beside = (bulk for (owner, _), bulk in self._bulk.items() if owner == key[0])
+        is_table = type(value) is Copy and value.kind in ("array", "tensor", "container")
+        if key[0].startswith(DATA) and is_table and any(bulk.began_empty for bulk in beside):
+            return True
+        return key[0] in self._refilled and key not in self._bulk
 
     def _has(self, key: Key) -> bool:
         return key[0] in self._seen and key[1] not in attributes.BOOKKEEPING
@@ -301,7 +357,7 @@ class Objects:
 
     def _mark(self, key: Key, first: object) -> None:
         """Count an entry as state."""
-        if key not in self._bulk:
+        if first is not BULK:
             self.initial.setdefault(key, first)
             self._family.add(key)
 
@@ -315,25 +371,28 @@ class Objects:
             if (old := before.get(address, new)) is not new
             for name in old | new
             if not equal(old.get(name, ABSENT), new.get(name, ABSENT))
-            if (address, name) not in self._bulk
+            if new.get(name) is not BULK
         }
 
     def _scan(self, adopting: bool = False, quick: bool = False) -> None:
         """Copy every entry that can be reached from the roots."""
         copier, done = self._copier, set()
         queue = [(copier.addresses.get(id(root), a), root) for a, root in self._roots.items()]
+        owners, self._owners, self._refilled = list(self._owners.items()), {}, set()
         copier.visit = lambda address, value: queue.append((address, value))
         copier.begin_pass()
-        for address, owner in queue:
-            if (known := self._constant.get(address)) is not None:
-                values = vars(owner).values()
-                if len(known) == len(values) and all(map(operator.is_, known, values)):
-                    continue
-                del self._constant[address]
+        # A step may change an object and then let go of it, and a rewind brings it back.
+        former = ((a, owner) for a, owner in owners if copier.homes.get(a) is owner)
+        for address, owner in itertools.chain(queue, former, queue):
             if address not in done:
                 done.add(address)
-                self._scan_object(address, owner, adopting, quick)
-        self.size = len(copier.live)
+                self._owners[address] = owner
+                known = self._constant.get(address)
+                if known is None or not same_items(known, vars(owner).values()):
+                    self._constant.pop(address, None)
+                    self._scan_object(address, owner, adopting, quick)
+        copiers = (copier, *self._declaring.values())
+        self.size = sum(len(each.live) + 16 * each.pages for each in copiers)
 
     def _scan_object(self, address: str, owner: Any, adopting: bool, quick: bool) -> None:
         copier, old, new = self._copier, self._seen.get(address), {}
@@ -343,28 +402,31 @@ class Objects:
         access = attributes.generator_state(owner) if of_data else attributes.declared_state(owner)
         hidden = address.startswith(CALLBACKS) or not (of_model or attributes.is_plain(owner))
         held = {} if hidden else attributes.attributes_of(owner, of_model)
+        copier.admits_zeros = not of_data
         for name, value in held.items():
-            key = address, name
-            known, free = key in self.initial, tracked or id(value) in self._tracked
+            key, free = (address, name), tracked or id(value) in self._tracked
             if free or type(value) in ATOMS:
                 self._bulk.pop(key, None)
-            elif key in self._bulk and not self._bulk_changed(key, value, quick):
-                continue
-            free |= key in self.initial and not of_data
+            elif key in self._bulk:
+                last = (old or {}).get(name)
+                if (stand_in := self._follow_bulk(key, value, last, adopting, quick)) is not None:
+                    new[name] = stand_in
+                    continue
+            known = key in self.initial
+            free |= known and not of_data
             allowance = UNLIMITED if free else MAX_DATA_BYTES if of_data else MAX_BYTES
             copier.allowance, copier.trusting = allowance, quick and not known
             try:
-                new[name] = copier.copy(
-                    value, f"{address}.{name}" if adopting and not known else None
-                )
+                if of_data and not free and attributes.is_open_file(value):
+                    raise TooLarge
+                place = f"{address}.{name}" if adopting and not known else None
+                new[name] = copier.copy(value, place)
             except TooLarge:
-                self._bulk[key] = Bulk(value, _sample(value), not of_data and _is_zeros(value))
-                self.initial.pop(key, None)
-                continue
+                new[name] = self._take_as_bulk(key, value, given=adopting or old is None)
             if tracked and old is None and allowance - copier.allowance < TRACKED_AT_ONCE:
                 self._mark(key, new[name])
         if access is not None:
-            state = copies.snapshot_of(access[0](), copier.parameters)
+            state = copies.snapshot_of(access[0](), copier.parameters, self._declaring[address])
             earlier = (old or {}).get(DECLARED, ABSENT)
             new[DECLARED] = earlier if equal(state, earlier) else state
             self._mark((address, DECLARED), new[DECLARED])
@@ -373,42 +435,43 @@ class Objects:
         if old is None or old.keys() != new.keys() or any(old[n] is not new[n] for n in new):
             self._seen[address] = new
 
-    def _bulk_changed(self, key: Key, value: Any, quick: bool) -> bool:
-        """Whether bulk turns out to be state. In data it is a cache, and elsewhere if replaced."""
-        bulk = self._bulk[key]
-        if key[0].startswith(DATA) or value is not bulk.value:
-            self._bulk[key] = Bulk(None, None, False)
-            return False
-        if _sample(value) == bulk.sample and (quick or not bulk.zeros or _is_zeros(value)):
-            return False
+    def _take_as_bulk(self, key: Key, value: object, given: bool) -> Copy:
+        """Stop copying an entry. `given`: the user put it there, and no step."""
+        of_data = key[0].startswith(DATA)
+        has_order = of_data and given and type(value) is list
+        earlier, bulk = self._bulk.get(key), Bulk(value, keep_items=has_order or not of_data)
+        bulk.began_empty |= earlier is not None and earlier.began_empty
+        self._bulk[key] = bulk
+        self.initial.pop(key, None)
+        if of_data and not given:
+            self._caches[key] = BULK
+            self._refilled.add(key[0])
+        return FIRST_ORDER if has_order else BULK
+
+    def _follow_bulk(
+        self, key: Key, value: object, last: Copy | None, by_hand: bool, quick: bool
+    ) -> Copy | None:
+        """What stands for bulk in this look, or None if it has to be copied from now on."""
+        bulk, of_data = self._bulk[key], key[0].startswith(DATA)
+        changed = bulk.differs_from(value) or (not (quick or of_data) and bulk.has_other_items())
+        if last is not None and not changed:
+            return last
+        if of_data and (order := bulk.order_of(value)) is not None:
+            bulk.note(value)
+            return FIRST_ORDER._replace(content=order) if bulk.has_other_items() else FIRST_ORDER
+        if not changed:
+            return BULK
+        if of_data or by_hand or value is not bulk.value:
+            return self._take_as_bulk(key, value, by_hand)
         del self._bulk[key]
         first = LOST
-        if bulk.zeros:
-            like = torch.zeros_like(value) if isinstance(value, Tensor) else np.zeros_like(value)
-            first = copies.snapshot_of(like)._replace(home=self._copier.addresses.get(id(value)))
+        if bulk.items is not None and bulk.has_other_items():
+            self._copier.allowance = UNLIMITED
+            with suppress(TooLarge):
+                first = self._copier.container(value, list(map(self._copier.copy, bulk.items)))
         self._mark(key, first)
-        return True
+        return None
 
 
 def _is_constant(value: object) -> bool:
     return type(value) in ATOMS or (type(value) is tuple and all(map(_is_constant, value)))
-
-
-def _is_zeros(value: object) -> bool:
-    """A memory that is allocated ahead of its use starts so, and then needs no copy."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return not value.any()
-    return isinstance(value, Tensor) and not value.any()
-
-
-def _sample(value: Any, depth: int = 3) -> object:
-    """Something that most changes to a large value alter."""
-    if isinstance(value, Tensor) and value.layout == torch.strided and value.ndim:
-        version = 0 if value.is_inference() else value._version
-        return version, value.is_cpu and digest(value[:: 1 + len(value) // 16])
-    if isinstance(value, np.ndarray) and value.ndim:
-        return value[:: 1 + len(value) // 16].tobytes()
-    if isinstance(value, copies.CONTAINERS) and depth:
-        items = value.values() if isinstance(value, dict) else value
-        return len(value), [_sample(item, depth - 1) for item in itertools.islice(items, 8)]
-    return value if type(value) in ATOMS else id(value)
