@@ -8,7 +8,7 @@ import hashlib
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any, cast
 
@@ -20,9 +20,9 @@ from labkit.engine.formula import BUILT_IN, is_built_in
 from labkit.engine.patterns import name_of
 from labkit.engine.step import Change
 from labkit.engine.updater import Updater
-from labkit.runtime.attributes import is_plain_class
+from labkit.runtime.attributes import CONTAINERS, class_name, find_class, is_plain_class
 from labkit.runtime.built_in_stages import BUILT_IN_STAGES, BuiltInStage
-from labkit.runtime.copies import CONTAINERS, Copy, snapshot_of
+from labkit.runtime.copies import Copy, snapshot_of
 from labkit.runtime.settings import Settings
 
 MAX_PACKED_BYTES = 2**20
@@ -181,9 +181,9 @@ class Decoder:
             case "copy of":
                 return snapshot_of(self.decode(content))
             case "class":
-                return _find_class(content)
+                return find_class(content)
             case "enum":
-                return _find_class(content[0])._member_map_[content[1]]
+                return find_class(content[0])._member_map_[content[1]]
             case "dtype":
                 return {str(v): v for v in vars(torch).values() if type(v) is torch.dtype}[content]
             case "device":
@@ -257,9 +257,9 @@ def _constant(value: object) -> dict[str, Any] | None:
     """The stored form of the values that only the state on the user's objects holds."""
     match value:
         case Enum():
-            return {"enum": [_class_name(type(value)), value.name]}
+            return {"enum": [class_name(type(value)), value.name]}
         case type():
-            return {"class": _class_name(value)}
+            return {"class": class_name(value)}
         case torch.dtype() | torch.device():
             return {type(value).__name__: str(value)}
         case bytes():
@@ -269,34 +269,6 @@ def _constant(value: object) -> dict[str, Any] | None:
         case complex():
             return {"number": [repr(value)]}
     return None
-
-
-def _class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
-
-
-def _find_class(name: str) -> Any:
-    """Look among the classes that already exist. No module is imported, and no code is run."""
-    module, _, path = name.partition(":")
-    found: Any = sys.modules.get(module)
-    for part in path.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    if not isinstance(found, type) and module in sys.modules:  # made in a function, or renamed
-        classes: dict[int, type] = {}
-        waiting: list[type] = [object]
-        subclasses: Callable[[type], list[type]] = type.__subclasses__
-        while waiting:
-            new: dict[int, type] = {id(kind): kind for kind in subclasses(waiting.pop())}
-            waiting += [kind for key, kind in new.items() if key not in classes]
-            classes |= new
-        named = (kind for kind in reversed(classes.values()) if kind.__qualname__ == path)
-        found = next((kind for kind in named if kind.__module__ == module), None)
-    if not isinstance(found, type):
-        raise ValueError(
-            f"The checkpoint holds objects of the class {path} from the module {module}, which "
-            "does not exist here. A file holds no code: import or define that class first."
-        )
-    return found
 
 
 def _checked(copy: Copy) -> Copy:
