@@ -195,6 +195,8 @@ class Run:
         new = tuple(a for a, root in added.items() if state.added.get(a) is not root)
         state.added = added
         state.find_roots()
+        if self.history.length:  # a lab that loads this run cannot make them as they are now
+            state.objects.claim(new)
         self._note_by_hand(state.objects.state(new))
 
     def mark(self) -> Mark:
