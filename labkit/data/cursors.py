@@ -276,6 +276,8 @@ class LoaderCursor(Cursor):
 
     def batch(self) -> Batch:
         self._resume()
+        if self._pass is not None:
+            self._pass.left = None  # the read may be cut short
         item = self._item(self.position)
         if item is None and self.position and self.replayable:
             self._next_pass()

@@ -24,7 +24,15 @@ def fork_run(parent: Run, memo: dict[int, Any]) -> Run:
     if not journal.has_future(source.iteration):
         parent.branch()
     memo.update({id(shared): shared for shared in (source.data, *source.objects.data_objects())})
-    model = copy_model(source.model, memo)
+    try:
+        model = copy_model(source.model, memo)
+        deep_copy(source.settings, memo)
+    except (TypeError, NotImplementedError) as error:
+        raise ForkError(
+            f"This lab cannot be forked: its model or an object in its settings holds something "
+            f"that has no copy ({error}). Keep that in a closure or a global, where both labs "
+            "share it, or give its holder a __deepcopy__."
+        ) from error
 
     def own(state: State) -> State:
         """A recorded tensor is never written to, so both runs can share it."""

@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from labkit.runtime.model_tensors import digest
 PAGE_BYTES = 2**18
 SAMPLE = 64  # items or rows
 
+Array = TypeVar("Array", Tensor, np.ndarray)
 Pages = list[Tensor | int]  # the bytes of an array; a page of zeros is just its length
 
 
@@ -45,9 +46,16 @@ def to_pages(value: Tensor | np.ndarray, earlier: Pages | None) -> Pages:
     return earlier if earlier and same_items(pages, earlier) else pages
 
 
-def from_pages(pages: Pages) -> Tensor:
-    parts = (torch.zeros(p, dtype=torch.uint8) if isinstance(p, int) else p for p in pages)
-    return torch.cat(list(parts))
+def write_pages(pages: Pages, value: Array) -> Array:
+    """Fill a contiguous array. Zeros are not written over zeros, which may take no memory yet."""
+    octets = octets_of(value)
+    for start, page in zip(range(0, len(octets), PAGE_BYTES), pages):
+        part = octets[start : start + PAGE_BYTES]
+        if isinstance(page, Tensor):
+            part[:] = page.numpy()
+        elif part.max():
+            part[:] = 0
+    return value
 
 
 def is_mostly_zeros(value: Tensor | np.ndarray) -> bool:

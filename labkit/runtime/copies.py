@@ -297,7 +297,11 @@ class Builder:
                 )
             case "tensor":
                 if type(content) is list:
-                    content = bulk.from_pages(content).view(form[3]).view(form[4])
+                    if _takes_pages(home, *form[3:]):
+                        return _without_gradient(bulk.write_pages(content, home))
+                    content = bulk.write_pages(
+                        content, torch.empty(form[4], dtype=form[3], device="cpu")
+                    )
                 if isinstance(home, Tensor) and is_view(home):
                     if same_bits(home, content):
                         return _without_gradient(home)
@@ -309,9 +313,12 @@ class Builder:
                 value = nn.Parameter(value, form[1]) if form[0] is nn.Parameter else value
                 return value.requires_grad_(form[1])
             case "array" | "scalar":
-                octets = bulk.from_pages(content) if type(content) is list else content
                 dtype = np.lib.format.descr_to_dtype(form[0])
-                return _into(home, np.ndarray(form[1], dtype, octets.numpy()).copy(), kind)
+                if type(content) is not list:
+                    return _into(home, np.ndarray(form[1], dtype, content.numpy()).copy(), kind)
+                if _takes_pages(home, dtype, form[1]):
+                    return bulk.write_pages(content, home)
+                return _into(home, bulk.write_pages(content, np.zeros(form[1], dtype)), kind)
             case "objects":
                 return _into(home, np.fromiter(parts, object).reshape(form), kind)
             case "container":
@@ -400,6 +407,14 @@ def _without_gradient(tensor: Tensor) -> Tensor:
 
 def _identity(copy: Copy) -> int:
     return id(copy if copy.content is None else copy.content)
+
+
+def _takes_pages(home: Any, dtype: object, shape: tuple[int, ...]) -> bool:
+    if isinstance(home, Tensor):
+        ready = home.is_cpu and home.layout == torch.strided and home.is_contiguous()
+    else:
+        ready = isinstance(home, np.ndarray) and home.flags.c_contiguous and home.flags.writeable
+    return ready and (home.dtype, home.shape) == (dtype, shape) and not is_view(home)
 
 
 def _into(home: object, array: np.ndarray, kind: str) -> Any:

@@ -70,3 +70,15 @@ class Interrupts:
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self._waiting += 1
         self.deliver(self.needed)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """For labkit's own bookkeeping, where it runs inside code that may be interrupted."""
+    owner = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
+    if isinstance(owner, Interrupts) and threading.current_thread() is threading.main_thread():
+        with owner.needing(NEVER):
+            yield
+        owner.deliver(owner.needed)
+    else:
+        yield

@@ -24,6 +24,7 @@ from labkit.runtime import attributes, copies
 from labkit.runtime.attributes import ATOMS
 from labkit.runtime.bulk import Bulk, same_items
 from labkit.runtime.copies import ABSENT, UNLIMITED, Builder, Copier, Copy, TooLarge, equal
+from labkit.runtime.interrupts import uninterrupted
 from labkit.runtime.model_tensors import deep_copy, same_bits
 
 Key = tuple[str, str]  # an object's address, and the name of an attribute
@@ -122,6 +123,7 @@ class Objects:
         self._scan(adopting=True)
         self._put_waiting()
 
+    @uninterrupted()
     def look(self, quick: bool = False) -> Entries:
         """Take whatever changed since the last look for state, and return it."""
         found = {}
@@ -134,6 +136,7 @@ class Objects:
                 found[key] = self._value(key)
         return found
 
+    @uninterrupted()
     def overlook(self) -> None:
         """Take whatever changed since the last look for no state, unless it is known to be."""
         self._changes(quick=True)
@@ -180,6 +183,7 @@ class Objects:
         self._changes(quick)
         self.put(saved, quick)
 
+    @uninterrupted()
     def put(self, entries: Mapping[Key, Any], quick: bool = False) -> None:
         """Write these entries where they differ from the last look. They are state from now on."""
         wanted, lacking = {}, {key: v for key, v in entries.items() if not self._has(key)}

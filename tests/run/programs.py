@@ -396,7 +396,7 @@ def entries_of_a_long_memory_written_in_place():
     def entry():
         return torch.zeros(1), np.zeros(1), [0], {"n": 0}, Entry(), Window()
 
-    return lab_of(Scaled(factor, memory=[entry() for _ in range(260)], at=0))
+    return lab_of(Scaled(factor, memory=[entry() for _ in range(257)], at=0))
 
 
 @program
