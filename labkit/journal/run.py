@@ -198,6 +198,10 @@ class Run:
         if self.history.length:  # a lab that loads this run cannot make them as they are now
             state.objects.claim(new)
         self._note_by_hand(state.objects.state(new))
+        if any(address.startswith(TRACKED) for address in new) and self._by_hand:
+            if not self.journal.has_future(state.iteration):  # earlier snapshots lack them
+                self.branch()
+                self.replay.snapshot(needed=True)
 
     def mark(self) -> Mark:
         """Before a callback, note what `go_back_to` needs. Large weights are not copied."""
