@@ -46,6 +46,7 @@ class Session:
         self.subscribers: list[Handle] = []
         self.membership: Membership | None = None
         self._due: list[Handle] = []  # callbacks that have yet to run
+        self._due_at = (0, 0)  # the step after which they fell due, and the journal's revision
         self._model_changed_by_watcher = False
         self._task: asyncio.Task[None] | None = None
         self._next_frame = 0.0
@@ -65,6 +66,7 @@ class Session:
         if self.callbacks and (self.membership is None or self.membership.team.leads):
             counts = {"steps": self.state.iteration, "epochs": ended_epoch and self.state.epoch}
             self._due += [c for c in self.callbacks if (n := counts[c._when]) and n % c._every == 0]
+            self._due_at = self.state.iteration, self.run.journal.revision
         if self.membership is not None:
             self.membership.after_step()
         if self._model_changed_by_watcher:
@@ -73,7 +75,8 @@ class Session:
             self.run.record("model changed by a watcher", "model")
 
     def moved(self) -> None:
-        self._due.clear()
+        if self._due_at != (self.state.iteration, self.run.journal.revision):
+            self._due.clear()
 
     def has_hooks(self) -> bool:
         return bool(self.watchers or self.callbacks)
