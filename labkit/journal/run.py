@@ -208,7 +208,13 @@ class Run:
         new = tuple(a for a, root in added.items() if state.added.get(a) is not root)
         state.added = added
         state.find_roots()
+        if self.history.length:  # a lab that loads this run cannot make them as they are now
+            state.objects.claim(new)
         self._note_by_hand(state.objects.state(new))
+        if any(address.startswith(TRACKED) for address in new) and self._by_hand:
+            if not self.journal.has_future(state.iteration):  # earlier snapshots lack them
+                self.branch()
+                self.replay.snapshot(needed=True)
 
     def mark(self) -> Mark:
         """Before a callback, note what `go_back_to` needs. Large weights are not copied."""
