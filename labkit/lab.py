@@ -672,11 +672,12 @@ class Lab:
 
         return plot(self, panel)
 
-    def diagnose(self, confirm: bool = False) -> Any:
+    def diagnose(self, confirm: bool = False, *, seconds: float | None = None) -> Any:
         """What is wrong with this run: a list of findings, each cause before its symptoms.
 
         A finding has a `code`, `where`, `message`, `advice`, `evidence` and `plot()`. With
         `confirm`, each `fix` that is a setting is tried on a fork. The run is not changed.
+        With `seconds` it gives the best answer in about that time, and `skipped` names the rest.
 
         >>> lab.set(lr=1e-9)
         >>> lab.fit(steps=200, progress=False)
@@ -685,7 +686,7 @@ class Lab:
         """
         from labkit.probes import diagnose
 
-        return diagnose(self, confirm=confirm)
+        return diagnose(self, confirm=confirm, seconds=seconds)
 
     def find_lr(self, **options: Any) -> Any:
         """Try ever higher rates, go back, and suggest one. For options see `lk.probes.find_lr`.

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -26,26 +27,63 @@ from labkit.engine.values import widen
 from labkit.journal.events import Kind
 from labkit.journal.replay import ReplayError
 from labkit.journal.view import RunControl, RunView, is_lab
+from labkit.journal.waiting import waiting
 from labkit.runtime.averages import standing_in
+from labkit.runtime.blocks import Block
 from labkit.runtime.finite import CheckFailed, NonFiniteError, describe
 from labkit.runtime.objective import Head
 from labkit.runtime.plan import run_stages
 from labkit.runtime.state import LIGHT, State
 
 MAX_BYTES = 2**27  # of the batches that are held at once
+LARGE_MODEL = 2**21  # values in the parameters, frozen or not
+
+
+class OutOfTime(BaseException):
+    """Work does not fit in a budget. Like an interrupt, it passes every `except Exception`."""
+
+
+class Budget:
+    """The time that a probe has, and the min that each kind of work has taken so far.
+
+    `tick` is called before each piece of work, to show progress.
+    """
+
+    def __init__(self, seconds: float = math.inf) -> None:
+        self.seconds, self.deadline = seconds, perf_counter() + seconds
+        self.costs: dict[str, float] = {}
+        self.tick: Callable[[], None] = lambda: None
+
+    @property
+    def left(self) -> float:
+        return self.deadline - perf_counter()
+
+    def require(self, count: float = 0, kind: str = "step") -> None:
+        """Raise `OutOfTime` unless that much work of this kind fits in the time left."""
+        self.tick()
+        if count * self.costs.get(kind, 0) > self.left:
+            raise OutOfTime
+
+    @contextmanager
+    def spending(self, kind: str) -> Iterator[None]:
+        self.require(1, kind)
+        began = perf_counter()
+        yield
+        self.costs[kind] = min(self.costs.get(kind, math.inf), perf_counter() - began)
 
 
 @contextmanager
-def sandbox(lab: RunView) -> Iterator[Sandbox]:
+def sandbox(lab: RunView, budget: Budget | None = None) -> Iterator[Sandbox]:
     """Inside, anything may be done to the parameters, the settings and the random streams."""
     if not is_lab(lab):
         raise TypeError(f"A probe takes a lab, not a {type(lab).__name__}. Make one with lk.Lab.")
-    run = lab._run
+    run, budget, began = lab._run, budget or Budget(), perf_counter()
     with run.call(), run.suspended():
         warned, preflight_done = set(run.state.parts.warned), run.state.parts.preflight_done
         try:
             with run.replay.excursion() as present:
-                yield Sandbox(lab, present)
+                budget.deadline -= perf_counter() - began  # leaving takes as long as entering
+                yield Sandbox(lab, present, budget)
         finally:
             run.state.parts.warned.intersection_update(warned)
             run.state.parts.preflight_done = preflight_done
@@ -54,8 +92,8 @@ def sandbox(lab: RunView) -> Iterator[Sandbox]:
 class Sandbox:
     """`present` is the state that the lab stood in. `restore` goes to that or any other."""
 
-    def __init__(self, lab: RunView, present: State) -> None:
-        self.lab, self.model, self.present = lab, lab.model, present
+    def __init__(self, lab: RunView, present: State, budget: Budget) -> None:
+        self.lab, self.model, self.present, self.budget = lab, lab.model, present, budget
         self._state, self._executor, self._replay = (
             lab._run.state,
             lab._run.executor,
@@ -73,19 +111,40 @@ class Sandbox:
         """The learning rate of the next step."""
         return self._new_step(Batch()).lr
 
+    def check(self, count: float = 0, kind: str = "step") -> None:
+        """Stop here for an interrupt, or if there is no time for that much work."""
+        self._executor.interrupts.deliver()
+        self.budget.require(count, kind)
+
+    @contextmanager
+    def progress(self, label: str, total: int, unit: str) -> Iterator[Callable[[], None]]:
+        """It yields a function to call after each unit, which also lets an interrupt in."""
+        with waiting(label, total, unit) as tick:
+            done = itertools.count(1)
+
+            def advance() -> None:
+                self.check()
+                tick(next(done))
+
+            yield advance
+
     def restore(self, state: State, **changes: Any) -> None:
         """Go to a state, with the lab's present settings and these changes to them."""
         settings = self.present["settings"]
-        self._state.restore(
-            state | {"settings": settings.changed(**changes) if changes else settings}
-        )
-        self._replay.on_record = False
-        self._arrive()
+        with self._working("restore"):
+            self._state.restore(
+                state | {"settings": settings.changed(**changes) if changes else settings}
+            )
+            self._replay.on_record = False
+            self._arrive()
 
     def state_at(self, iteration: int) -> State | None:
         """The state in which that step began, if it can be reached."""
         if iteration == self.present["iteration"]:
             return self.present
+        if not (earlier := [at for at in self.lab.history.landmarks if at <= iteration]):
+            return None
+        self.check(1 + iteration - earlier[-1])
         try:
             with self._replay.excursion():
                 self._seek(iteration)
@@ -126,11 +185,13 @@ class Sandbox:
         source = cursor.every_batch()
         if isinstance(cursor, RowCursor):
             order = torch.randperm(cursor.size, generator=torch.Generator().manual_seed(0))
-            parts = order.split(size or own.batch_size or cursor.batch_size)
+            size = size or own.batch_size or cursor.batch_size
+            parts = order[: count * size].split(size)
             source = (cursor._gather(cursor._beside_arrays(p), cursor.rows[p]) for p in parts)
         found, held = [], 0
         with own.source.preserved():
             for batch in itertools.islice(source, count):
+                self.check()
                 found.append(batch)
                 if (held := held + sum(tensor.nbytes for tensor in leaves(batch))) > MAX_BYTES:
                     break
@@ -138,25 +199,25 @@ class Sandbox:
         return found[:-1] if lone else found  # batch norm refuses a lone row
 
     def sample(self, rows: int) -> list[Batch]:
-        """About that many training rows: in one batch, where that gives the same loss."""
+        """About that many training rows: in one batch, where that fits and gives the same loss."""
         first = self.batches(1)[0]
         if first.indices is not None and self._state.settings.micro_batch is None:
             step = self.forward(first)
-            if not any(share.summed for share in step.details.shares.values()):
+            held = sum(output.nbytes for output in leaves(step.outputs)) * rows / rows_of(first)
+            fits = held <= MAX_BYTES and not is_large(self.lab)
+            if fits and not any(share.summed for share in step.details.shares.values()):
                 return self.batches(1, size=rows)
         return self.batches(math.ceil(rows / rows_of(first)))
 
     def forward(self, batch: Batch, *, stop: str = "weight", training: bool = True) -> Step:
         """A step walked up to a stage, with its graph, and with the next step's dropout."""
         state, step = self._state, self._new_step(batch, training)
-        self._executor.interrupts.deliver()
+        # A term may differentiate the model, as a gradient penalty does.
+        graph = torch.is_grad_enabled() or bool(state.parts.objective.terms)
         try:
             if not training:
                 self.model.eval()
-            # A term may differentiate the model, as a gradient penalty does.
-            with torch.set_grad_enabled(
-                torch.is_grad_enabled() or bool(state.parts.objective.terms)
-            ):
+            with self._working(stop), torch.set_grad_enabled(graph):
                 run_stages(self._executor.plans.whole.through(stop), step)
         finally:
             state.tensors.set_modes(state.tensors.modes)
@@ -170,11 +231,10 @@ class Sandbox:
     def gradients(self, step: Step, loss: Tensor) -> dict[str, Tensor]:
         """For each parameter that trains and that the loss reaches. It uses up the graph."""
         parts = self._state.parts
-        found = (
-            differentiate(loss, parts.trained(step), parts.differentiable)
-            if loss.requires_grad
-            else {}
-        )
+        if not loss.requires_grad:
+            return {}
+        with self._working("backward"):
+            found = differentiate(loss, parts.trained(step), parts.differentiable)
         return {name: gradient.to_dense() for name, gradient in found.items()}
 
     def loss(self, batches: Sequence[Batch]) -> Tensor:
@@ -206,8 +266,8 @@ class Sandbox:
         if rate is not None and open.step.lr is not None:
             open.step.lr = rate(open.step.lr)
         try:
-            executor.interrupts.deliver()
-            executor.run(open)
+            with self._working("step"):
+                executor.run(open)
         except CheckFailed:
             return None
         finally:
@@ -225,10 +285,15 @@ class Sandbox:
                 return None
             self.restore(state)
             self._train_on(finite)
+        elif self.train(self.next_batch()) is not None:  # far cheaper than an inspected step
+            return None
+        else:
+            self.restore(state)
         return self.failure_in(self.next_batch())
 
     def failure_in(self, batch: Batch) -> NonFiniteError | None:
         """What a step on this batch would raise. The message ends with its first sentence."""
+        self.check(2)
         executor, batch = self._executor, copy_tree(batch)
         open = executor.begin(executor.plans.alone, inspected=True, checked=True, batch=batch)
         try:
@@ -238,6 +303,10 @@ class Sandbox:
             error.args = (str(error).partition(" \0")[0],)
             return error
         return None
+
+    def _working(self, kind: str) -> AbstractContextManager[None]:
+        self._executor.interrupts.deliver()
+        return self.budget.spending(kind)
 
     def _train_on(self, steps: int) -> int:
         for done in range(steps):
@@ -300,6 +369,16 @@ def fork_from(lab: RunView, iteration: int) -> RunControl:
         run.moved()
         run.change_settings(settings, "present settings")
     return fork
+
+
+def is_large(lab: RunView) -> bool:
+    """Whether the model is so large that a pass over it has to be counted."""
+    return sum(p.numel() for p in lab._run.state.tensors.parameters.values()) > LARGE_MODEL
+
+
+def blocks_of(lab: RunView) -> list[Block]:
+    """The blocks as of the last call. `lab.blocks` would first read every weight for edits."""
+    return list(lab._run.state.parts.layout.blocks)
 
 
 def activity(lab: RunView) -> str:

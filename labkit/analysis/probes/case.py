@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from labkit.analysis.probes.findings import number
-from labkit.analysis.probes.guessing import constant_loss
+from labkit.analysis.probes.guessing import constant_loss, slimmed
 from labkit.analysis.probes.layers import matrices, norm
 from labkit.analysis.probes.units import Listener, UnitsKey
 from labkit.charts import Chart, Line, Rule
@@ -35,6 +35,8 @@ from labkit.runtime.state import State
 ROWS = 512  # the rows that a reading looks at
 TRIAL_STEPS = 60
 DOING_WELL = 0.5  # the share of the constant guess's loss that a good run has removed
+# Shares of a budget: of the time left for a whole sample, or else of all the time for a part.
+WHOLE_READING, PART_READING = 0.35, 0.12
 
 
 def mean_loss(
@@ -58,10 +60,18 @@ def sample_of(box: Sandbox, data: Data | None = None) -> list[Batch]:
     return box.batches(min(128, math.ceil(ROWS / rows)), size=size, data=data)
 
 
+def steps_on(box: Sandbox, batches: Sequence[Batch], training: bool = True) -> list[Step]:
+    """The batches' steps up to the loss, with no graph."""
+    with torch.no_grad():
+        steps = (box.forward(batch, training=training) for batch in batches)
+        return [slimmed(step, box.heads(step)) for step in steps]
+
+
 class Reading:
     """The model in one state, on a sample of the training data."""
 
     def __init__(self, case: Case, state: State) -> None:
+        """The reading of the present shortens the case's sample, if time is short."""
         self.case, self.state, box = case, state, case.box
         self.iteration: int = state["iteration"]
         box.restore(state)
@@ -69,13 +79,19 @@ class Reading:
         self.listener = Listener(box.model)
         self.steps: list[Step] = []
         self.gradients: dict[str, float] = {}  # the largest norm of each that the loss reaches
+        budget, began = box.budget, box.budget.left
+        if state is not box.present:
+            box.check(len(case.sample), "reading")
         for batch in case.sample:
-            with self.listener.listening():
-                step = box.forward(batch)
-            self.listener.close(step.outputs)
-            for name, gradient in box.gradients(step, step.loss).items():
-                self.gradients[name] = max(norm(gradient), self.gradients.get(name, 0))
-            self.steps.append(step)
+            if state is box.present and self.steps and budget.seconds < math.inf:
+                each, spent = budget.costs["reading"], began - budget.left
+                whole = spent + each * (len(case.sample) - len(self.steps))
+                if whole > WHOLE_READING * began and spent + each > PART_READING * budget.seconds:
+                    case.unread += case.sample[len(self.steps) :]
+                    case.sample = case.sample[: len(self.steps)]
+                    break
+            with budget.spending("reading"):
+                self._read(batch)
         self.heads = box.heads(self.steps[0])
         self.losses = {
             h.name: self._mean(lambda s, h=h: s.output_losses[h.name]) for h in self.heads
@@ -126,6 +142,15 @@ class Reading:
         skills = [1 - self.losses[each] / constants[each] for each in names]
         return float(np.min(np.nan_to_num(skills, nan=-math.inf))) if skills else math.nan
 
+    def _read(self, batch: Batch) -> None:
+        box = self.case.box
+        with self.listener.listening():
+            step = box.forward(batch)
+        self.listener.close(step.outputs)
+        for name, gradient in box.gradients(step, step.loss).items():
+            self.gradients[name] = max(norm(gradient), self.gradients.get(name, 0))
+        self.steps.append(slimmed(step, box.heads(step)) if self.steps else step)
+
     def _mean(self, take: Callable[..., Tensor]) -> float:
         rows = [step.details.rows for step in self.steps]
         return float(np.average([take(step).item() for step in self.steps], weights=rows))
@@ -140,7 +165,8 @@ class Trial:
     peak: float = -math.inf  # the max of the steps' own losses
     rate: float = 0.0  # the max learning rate
     ratios: dict[str, float] = field(default_factory=dict)  # of each last update to its weight
-    weights: dict[str, Tensor] = field(default_factory=dict)  # at the end
+    norms: dict[str, float] = field(default_factory=dict)  # of the weights at the end
+    from_zero: dict[str, Tensor] = field(default_factory=dict)  # those that began as zeros
     dead: dict[UnitsKey, float] = field(default_factory=dict)  # as `Listener.dead`, at the end
 
     @property
@@ -161,8 +187,9 @@ class Trial:
 class Case:
     """One lab under examination. Each measurement is taken when a check first asks for it."""
 
-    def __init__(self, box: Sandbox, experiments: bool) -> None:
-        self.box, self.lab, self.experiments = box, box.lab, experiments
+    def __init__(self, box: Sandbox, trials: bool) -> None:
+        self.box, self.lab, self.trials = box, box.lab, trials
+        self.trial_refused = False
         self.iteration = box.lab.iteration
         self.recorded = np.array(box.lab.history.values("loss"))
         self.rates = np.array(box.lab.history.values("lr"))
@@ -171,6 +198,7 @@ class Case:
         self.settings = dict(box.lab.settings)
         self.lr = box.lab.lr
         self.sample = sample_of(box)
+        self.unread: list[Batch] = []  # what there was no time for of the usual sample
         self._readings: dict[int, Reading | None] = {}
         self._trials: dict[tuple[object, ...], Trial] = {}
         # Since the first, the model has been the lab's; since the second, the settings too.
@@ -229,6 +257,11 @@ class Case:
         """Whether the lab trains in phases, as a GAN does, so that its loss need not fall."""
         return callable(self.settings["train_only"]) and not self.constants
 
+    def may_try(self) -> bool:
+        """Whether a check may make trials. If not, `trial_refused` tells that one wanted to."""
+        self.trial_refused |= not self.trials
+        return self.trials
+
     def runs(self) -> bool:
         """Whether the model takes the data at all."""
         try:
@@ -240,6 +273,7 @@ class Case:
         """Train a little from there, with the rate times `factor` and these settings."""
         key = (reading.iteration, factor, *changes)
         if key not in self._trials:
+            self.box.check(TRIAL_STEPS)
             self.box.restore(reading.state, **changes)
             self._trials[key] = self._try(reading.iteration, factor)
         return self._trials[key]
@@ -254,6 +288,7 @@ class Case:
         if iteration == self.iteration:
             return self.now
         if iteration not in self._readings:
+            self.runs()  # the reading of the present settles how large the sample is
             self.box.restore(self.box.present)
             state = self.box.state_at(iteration)
             self._readings[iteration] = None if state is None else Reading(self, state)
@@ -261,6 +296,7 @@ class Case:
 
     def _try(self, iteration: int, factor: float) -> Trial:
         box, trial, sample = self.box, Trial(), self.sample[: math.ceil(len(self.sample) / 2)]
+        zeros = [name for name, weight in box.parameters.items() if not weight.any()]
         for done, batch in zip(range(TRIAL_STEPS + 1), itertools.cycle(self.pool)):
             try:
                 if done in (0, 20, TRIAL_STEPS - 20, TRIAL_STEPS - 10, TRIAL_STEPS):
@@ -284,7 +320,9 @@ class Case:
             with listener.listening(), torch.no_grad():
                 box.forward(batch, stop="forward")
         trial.dead = listener.dead
-        trial.weights = {name: p.detach().clone() for name, p in box.parameters.items()}
+        weights = box.parameters
+        trial.norms = {name: norm(weight) for name, weight in weights.items()}
+        trial.from_zero = {n: weights[n].detach().clone() for n in zeros if n in weights}
         sizes = {name: norm(step.parameters[name]) for name in matrices(step.updates)}
         trial.ratios = {n: norm(step.updates[n]) / size for n, size in sizes.items() if size}
         return trial

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from torch import Tensor
 
 from labkit.analysis.probes.case import TRIAL_STEPS, Case, Reading, mean_loss, sample_of
 from labkit.analysis.probes.findings import Finding, Measure, number
@@ -28,7 +27,8 @@ def penalty_dominates(case: Case) -> Iterator[Finding]:
         return
     origin = case.origin
     case.box.restore(origin.state)
-    pull = flat_gradient(case.box.penalty(), case.box.parameters).norm().item()
+    with case.box.budget.spending("penalty"):
+        pull = flat_gradient(case.box.penalty(), case.box.parameters).norm().item()
     data = math.hypot(*origin.gradients.values())
     evidence = {"penalty_gradient": pull, "data_gradient": data}
     if pull > 3 * data > 0:
@@ -55,28 +55,29 @@ def penalty_dominates(case: Case) -> Iterator[Finding]:
 
 
 def _is_held_back(case: Case, reading: Reading) -> bool:
-    if not case.experiments:
+    if not case.may_try():
         return False
     own, without = case.trial(reading), case.trial(reading, regularization=())
-    if not without.weights:
+    if not without.norms:
         return False
     long = case.iteration - reading.iteration > TRIAL_STEPS
     reached = min(own.final, case.now.loss) if long else own.final
     level = min(own.losses[0], case.scale) if case.constants else own.losses[0]
-    sizes = [_growth(reading, weights) for weights in (own.weights, without.weights)]
+    sizes = [_growth(reading, trial.norms) for trial in (own, without)]
     better_without = reached - without.final > case.scale / 10
     better_without &= level - reached < (level - without.final) / 2
-    growth = _growth(reading, case.now.weights) if long else sizes[0]
+    now = {name: norm(weight) for name, weight in case.now.weights.items()}
+    growth = _growth(reading, now) if long else sizes[0]
     collapsed = (
         growth < 0.25 and sizes[0] < 0.7 * sizes[1] and not level - reached > case.scale / 20
     )
     return collapsed or (better_without and not 0.9 * sizes[1] < sizes[0] < 10)
 
 
-def _growth(before: Reading, weights: dict[str, Tensor]) -> float:
+def _growth(before: Reading, norms: dict[str, float]) -> float:
     """The factor by which the median weight matrix has grown."""
     sizes = {name: norm(before.weights[name]) for name in matrices(before.weights)}
-    factors = [norm(weights[n]) / size for n, size in sizes.items() if size and n in weights]
+    factors = [norms[n] / size for n, size in sizes.items() if size and n in norms]
     return float(np.median(factors or [math.inf]))
 
 

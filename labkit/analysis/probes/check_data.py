@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from labkit.analysis.probes.case import Case, sample_of
+from labkit.analysis.probes.case import Case, sample_of, steps_on
 from labkit.analysis.probes.findings import Finding, Measure, number, quoted
 from labkit.analysis.probes.guessing import class_axis, class_totals, counted
 from labkit.analysis.probes.units import Listener
@@ -35,7 +35,13 @@ def unscaled_inputs(case: Case) -> Iterator[Finding]:
         return
     reading = case.start or case.now
     fed = [_scale(x) for x in reading.listener.inputs.values() if x is not None]
-    for parts in zip(*(list(leaves(step.inputs)) for step in reading.steps)):
+    steps = reading.steps
+    if case.unread:  # their inputs can be had without the model
+        case.box.restore(reading.state)
+        stages = list(case.lab.stages)
+        last = stages[stages.index("forward") - 1]
+        steps = steps + [case.box.forward(batch, stop=last) for batch in case.unread]
+    for parts in zip(*(list(leaves(step.inputs)) for step in steps)):
         same = all(part.shape[1:] == parts[0].shape[1:] and part.ndim for part in parts)
         x = torch.cat(parts) if same else parts[0]
         if not (fault := _scale(x)) or (fed and fault not in fed):
@@ -145,12 +151,12 @@ def _classes(head: Head, steps: Sequence[Step]) -> tuple[Tensor, Tensor, Tensor]
     loss = head.loss
     if not isinstance(loss, Loss) or (found := counted(head, steps)) is None:
         return None
-    outputs, targets, weights = found
+    outputs, targets, weights, width = found
     if class_axis(head, steps[0]) is not None:
-        classes, guesses = outputs.shape[1], outputs.argmax(1)
+        classes, guesses = width, outputs
         labels = targets.argmax(1) if targets.ndim > 1 else targets
         own = getattr(loss.module, "weight", None)
-    elif loss.kind in ("binary", "signs") and outputs.shape[1] == 1:
+    elif loss.kind in ("binary", "signs") and width == 1:
         classes, labels = 2, targets[:, 0] > 0.5
         guesses = outputs[:, 0] > (0.5 if loss.scores == "probabilities" else 0)
         own = getattr(loss.module, "pos_weight", None)
@@ -164,8 +170,7 @@ def _classes(head: Head, steps: Sequence[Step]) -> tuple[Tensor, Tensor, Tensor]
 
 
 def _balanced_error(box: Sandbox, name: str) -> float:
-    with torch.no_grad():
-        steps = [box.forward(batch, training=False) for batch in sample_of(box)]
+    steps = steps_on(box, sample_of(box), training=False)
     found = _classes(next(head for head in box.heads(steps[0]) if head.name == name), steps)
     return math.nan if found is None else 1 - found[2].nanmean().item()
 

@@ -39,7 +39,7 @@ def non_finite(case: Case) -> Iterator[Finding]:
         box.restore(box.present)
         if error is None and box.failure_in(box.batches(1, data=data.take(rows[:2] * 2))[0]):  # type: ignore[union-attr]
             yield _in_data(data, rows, "training")
-    elif error is None and case.experiments:
+    elif error is None and case.may_try():
         if not math.isfinite(case.now.loss + case.trial(case.now).peak):
             error = box.first_failure(box.present, LOOKAHEAD)
     if error is not None:

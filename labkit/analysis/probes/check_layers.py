@@ -37,6 +37,9 @@ def at_start_and_now(find: LayerCheck) -> Callable[[Case], Iterator[Finding]]:
         elif early and not late and now is not start:
             early.message = f"At the start: {early.message}"
         if finding := late or (None if case.doing_well else early):
+            if finding.code not in ("dead-units", "saturated-units"):  # those count over the rows
+                at_present = late is not None or now is start
+                finding._certain = at_present and not (now.skill() > 0.1 or case.doing_well)
             yield finding
 
     check.__name__ = find.__name__
@@ -51,13 +54,14 @@ def identical_units(case: Case, reading: Reading, severe: bool) -> Finding | Non
         module = modules.get(name.rpartition(".")[0])
         if weight.ndim < 2 or name in last or isinstance(module, nn.Embedding | nn.LayerNorm):
             continue
+        case.box.check()
         either = not type(module).__module__.startswith("torch.nn")  # a bare x @ W has columns
         if (copies := _copies(weight, either)) <= 0.5:
             continue
         if not weight.any():
-            if not case.experiments or case.doing_well:
+            if case.doing_well or not case.may_try():
                 continue
-            later = case.trial(reading).weights.get(name)
+            later = case.trial(reading).from_zero.get(name)
             if later is None or _copies(later, either) <= 0.5:
                 continue
         message = (
@@ -111,7 +115,7 @@ def killed_by_rate(case: Case) -> bool:
     """Whether most of a layer has died, which a tenth of the rate spares at no cost in loss."""
     before, now = case.origin.listener.dead, case.now.listener.dead
     died = [key for key, share in now.items() if share > max(0.5, before.get(key, 1) + 0.3)]
-    if not (died and case.experiments and case.lr):
+    if not (died and case.lr and case.may_try()):
         return False
     own, lower = case.trial(case.origin), case.trial(case.origin, 0.1)
     spared = any(lower.dead.get(key, 1) < own.dead.get(key, 0) - 0.25 for key in died)

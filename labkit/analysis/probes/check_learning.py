@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from labkit.analysis.probes.case import Case, mean_loss, sample_of
+from labkit.analysis.probes.case import Case, mean_loss, sample_of, steps_on
 from labkit.analysis.probes.check_data import error_rate
 from labkit.analysis.probes.check_layers import forgetting
 from labkit.analysis.probes.findings import Finding, Measure, number
@@ -20,7 +19,7 @@ from labkit.data.batches import Batch
 from labkit.engine.regularizers import WeightDecay
 from labkit.engine.step import Step
 from labkit.engine.updaters import Adam
-from labkit.journal.sandbox import Sandbox, rows_of
+from labkit.journal.sandbox import OutOfTime, Sandbox, rows_of
 
 LEARNED = 0.03  # the min skill that counts
 MIN_STEPS, LONG_RUN = 20, 500  # in between, a run that has learned nothing may have only begun
@@ -50,8 +49,10 @@ def generalization(case: Case) -> Iterator[Finding]:
     """Find `nothing-to-learn` and `overfitting`, which share their measurements."""
     if not (case.iteration and case.constants and math.isfinite(case.now.loss)):
         return
+    if case.unread:  # on a few rows, the best constant guess is far too good
+        raise OutOfTime
     for fit in _fits(case):
-        if case.iteration >= (MIN_STEPS if case.experiments else LONG_RUN):
+        if case.iteration >= LONG_RUN or (case.iteration >= MIN_STEPS and case.may_try()):
             by_heart = fit.train < 1 - LEARNED
             if _learns_by_heart(case, fit) if by_heart else _is_stuck(case, fit):
                 yield _nothing_to_learn(case, fit, by_heart)
@@ -64,9 +65,8 @@ def _fits(case: Case) -> list[Fit]:
     box, data, fits = case.box, case.lab.data, []
     box.restore(box.present)
     held_out = sample_of(box, data.validation) if data and data.validation else []
-    with torch.no_grad():
-        seen = [box.forward(batch, training=False) for batch in case.sample]
-        unseen = [box.forward(batch, training=False) for batch in held_out]
+    box.check(len(case.sample) + len(held_out), "weight")
+    seen, unseen = (steps_on(box, part, training=False) for part in (case.sample, held_out))
     for head in (head for head in case.box.heads(seen[0]) if head.name in case.constants):
         name, constants = head.name, (case.constants[head.name], math.nan)
         train, val, errors = _mean(seen, name), math.nan, math.nan
@@ -114,7 +114,7 @@ def _learns_by_heart(case: Case, fit: Fit) -> bool:
     if fit.held_out:
         never = fit.best > 1 - LEARNED and fit.val > fit.train + LEARNED and fit.rows >= 30
         return never and (case.iteration >= LONG_RUN or not _held_out_trial(case, fit)[0])
-    if not case.experiments or case.start is None or len(case.pool) < 4:
+    if not case.may_try() or case.start is None or len(case.pool) < 4:
         return False
     gains, fitted = _held_out_trial(case, fit)
     return not gains and fitted > min(0.2, 1 - fit.train)
@@ -126,8 +126,7 @@ def _held_out_trial(case: Case, fit: Fit) -> tuple[bool, float]:
     training = case.pool if fit.held_out else case.pool[:split]
     held_out = fit.held_out or case.pool[split:]
     box.restore((case.start or case.now).state | {"updater": {}}, updater=Adam(3e-3))
-    with torch.no_grad():
-        steps = [box.forward(batch) for batch in held_out]
+    steps = steps_on(box, held_out)
     constant = constant_loss(next(head for head in box.heads(steps[0]) if head.name == name), steps)
     for done, batch in zip(range(1, 241), itertools.cycle(training)):
         if box.train(batch) is None:

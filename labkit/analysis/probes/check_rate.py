@@ -24,10 +24,12 @@ def lr_too_high(case: Case) -> Iterator[Finding]:
         return
     blow_up = _blow_up(case)
     opening = f"The loss blew up at step {blow_up}. " * (blow_up is not None)
-    if not case.experiments:
+    if not case.may_try():
         if opening and np.isfinite(case.recorded).all():
             chart = case.chart("Loss", Line(case.recorded))
-            yield _too_high(case, 0.1, f"{opening}It has not recovered.", chart, {})
+            finding = _too_high(case, 0.1, f"{opening}It has not recovered.", chart, {})
+            finding._certain = case.recorded[-10:].min() > case.recorded[0]
+            yield finding
         return
     # From the origin, as the damage may be past fixing; from now, as the rate may be a floor.
     kills = killed_by_rate(case)
@@ -109,7 +111,7 @@ def lr_too_low(case: Case) -> Iterator[Finding]:
     """Find a rate at which the weights hardly move, while a far higher one does far more."""
     if case.lr is None or case.doing_well or case.in_phases or not math.isfinite(case.now.loss):
         return
-    if finding := _too_slow(case) if case.experiments and case.lr else _standing_still(case):
+    if finding := _too_slow(case) if case.lr and case.may_try() else _standing_still(case):
         yield finding
 
 

@@ -18,7 +18,7 @@ from labkit.charts import Bars, Chart, Image, histogram
 from labkit.data.batches import Batch, take_rows
 from labkit.data.trees import leaves, map_tree
 from labkit.engine.losses import Loss
-from labkit.journal.sandbox import loss_of_output, rows_of
+from labkit.journal.sandbox import OutOfTime, loss_of_output, rows_of
 
 RESHAPES = (
     *("View", "Squeeze", "Unsqueeze", "Reshape", "Permute", "Transpose", "Select", "Slice"),
@@ -100,7 +100,14 @@ def initial_loss(case: Case) -> Iterator[Finding]:
             )
             chart = Chart("First loss", Bars(["this model", "knowing nothing"], [first, expected]))
             evidence = {"first": first, "expected": expected}
-            yield Finding("initial-loss", f"output {head.name!r}", message, advice, evidence, chart)
+            finding = Finding(
+                "initial-loss", f"output {head.name!r}", message, advice, evidence, chart
+            )
+            # One sure mistake among a few rows can double their mean, but not that of each batch.
+            means = [each.output_losses[head.name].item() for each in reading.steps]
+            values = sum(each.losses[head.name].numel() for each in reading.steps)
+            finding._certain = axis is not None and values >= 32 and min(means) > 5 * expected
+            yield finding
 
 
 def no_gradient(case: Case) -> Iterator[Finding]:
@@ -112,7 +119,13 @@ def no_gradient(case: Case) -> Iterator[Finding]:
         unreached = [
             name for name in unreached if name not in exempt and not _has_moved(case, name)
         ]
-    names = unreached + _unregistered(case)
+    # A layer that did not run on a few rows may be a rare expert. One that did is cut off.
+    modules = dict(case.box.model.named_modules())
+    ran = {name for name in now.listener.ran if name and not modules[name]._modules}
+    cut_off = [name for name in unreached if layer_of(name) in ran]
+    unregistered = _unregistered(case)
+    unreached = cut_off if case.unread and (cut_off or unregistered) else unreached
+    names = unreached + unregistered
     message = "The loss does not depend on them: they are detached, unused or run under no_grad."
     advice = "Look in forward for .detach(), .data, .item(), torch.no_grad() or a layer left out."
     if names and not unreached:
@@ -130,7 +143,9 @@ def no_gradient(case: Case) -> Iterator[Finding]:
         where = "layer " + quoted(dict.fromkeys(map(layer_of, names)))
         rank = "zero gradient" if names[0] in now.gradients else ""
         yield Finding(
-            "no-gradient", where, message, advice, {"parameters": names}, chart, _rank=rank
+            *("no-gradient", where, message, advice, {"parameters": names}, chart),
+            _rank=rank,
+            _certain=bool(cut_off or unregistered),
         )
 
 
@@ -160,7 +175,12 @@ def _with_zero_gradient(case: Case) -> list[str]:
     if not names or any(share.loss_weight == 0 for share in now.steps[0].details.shares.values()):
         return []
     if case.doing_well:
-        return [name for name in names if now.gains.get(name) == 0 and not _has_moved(case, name)]
+        names = [name for name in names if now.gains.get(name) == 0 and not _has_moved(case, name)]
+        if not names:
+            return []
+    if case.unread:  # a few rows may leave a healthy layer without a gradient
+        raise OutOfTime
+    box.check(5)
     box.restore(box.present)
     for batch in (case.sample * 4)[:4]:
         box.train(batch, lambda scheduled: scheduled or case.lr or 0)

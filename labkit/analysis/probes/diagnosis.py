@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 import warnings
 import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -21,17 +24,22 @@ from labkit.analysis.probes import (
 from labkit.analysis.probes.case import Case, mean_loss, sample_of
 from labkit.analysis.probes.findings import Confirmation, Diagnosis, Finding, Measure
 from labkit.journal.sandbox import (
+    Budget,
+    OutOfTime,
     activity,
     fork_from,
     last_edit,
     resting_weights,
+    rows_of,
     sandbox,
     version,
 )
 from labkit.journal.view import RunView
+from labkit.journal.waiting import waiting
 from labkit.runtime.finite import NonFiniteError
 
-CHECKS = (
+Check = Callable[[Case], Iterable[Finding]]
+CHECKS: tuple[Check, ...] = (
     check_finite.non_finite,
     check_data.unscaled_inputs,
     check_data.validation_leak,
@@ -70,6 +78,14 @@ NOT_FIXED_BY_HIGHER_LR = {
     "vanishing-gradients",
     "unscaled-inputs",
 }
+# The checks that can find one of those.
+BEFORE_HIGHER_LR = {
+    *("no gradient", "identical units", "vanishing gradients", "unscaled inputs", "generalization")
+}
+# These need no sample, or only its first batch.
+CERTAIN = {"non-finite", "double-softmax", "batch-mixing", "validation-leak", "unscaled-inputs"}
+ALERT_SECONDS = 5.0
+NO_TIME, NO_TRIALS = "There was no time.", "There was time only for what needs no trial."
 
 TRAINING_LOSS = Measure("training loss", lambda box: mean_loss(box, sample_of(box)))
 
@@ -94,12 +110,15 @@ class _CachedAlerts(NamedTuple):
 _alerts: weakref.WeakKeyDictionary[RunView, _CachedAlerts] = weakref.WeakKeyDictionary()
 
 
-def diagnose(lab: RunView, confirm: bool = False) -> Diagnosis:
+def diagnose(lab: RunView, confirm: bool = False, *, seconds: float | None = None) -> Diagnosis:
     """Find what is wrong with a fresh or trained lab: a list of findings, with causes first.
 
     It reads the data, the model as it is and as it started, and the history, and makes short
     trials at other rates. With `confirm`, each fix that is a setting is tried on a fork from
     before the trouble, beside an unchanged control. The run itself is not changed.
+
+    With `seconds` it gives the best answer in about that time: the checks that need no trial
+    come first. `skipped` names the rest, and what it suspected but had no time to establish.
 
     >>> lk.probes.diagnose(lab)
     No findings.
@@ -108,13 +127,21 @@ def diagnose(lab: RunView, confirm: bool = False) -> Diagnosis:
     >>> finding.code, finding.confirmation.helped
     ('lr-too-high', True)
     """
-    diagnosis = _examine(lab, experiments=True)
-    for finding in diagnosis if confirm else ():
-        if finding.fix:
-            try:
-                finding.confirmation = _confirm(lab, finding)
-            except Exception as error:  # such as a lab that cannot be forked
-                diagnosis.skipped[f"trying the fix for {finding.code}"] = _reason(error)
+    if seconds is not None and (isinstance(seconds, bool) or not isinstance(seconds, Real)):
+        raise TypeError(f"seconds takes a number, or None for no limit, not {seconds!r}.")
+    if seconds is not None and not seconds > 0:
+        raise ValueError(f"seconds must be above 0, or None for no limit, not {seconds!r}.")
+    budget = Budget(math.inf if seconds is None else seconds)
+    examination = _Examination(lab, budget)
+    with waiting("Diagnosing", len(CHECKS) + bool(confirm), "check") as tick:
+        budget.tick = lambda: tick(examination.done)
+        diagnosis = examination.run(trials=True)
+        for finding in diagnosis if confirm else ():
+            if finding.fix:
+                try:
+                    finding.confirmation = _confirm(lab, finding, budget)
+                except (Exception, OutOfTime) as error:  # such as a lab that cannot be forked
+                    diagnosis.skipped[f"trying the fix for {finding.code}"] = _reason(error)
     return diagnosis
 
 
@@ -122,7 +149,8 @@ def alerts(lab: RunView) -> Diagnosis:
     """The findings that need no trial, cheap enough to ask for again and again.
 
     While the lab trains, they are renewed after an edit, after a jump in the loss, and otherwise
-    at ever longer intervals. At rest, they are renewed after any change.
+    at ever longer intervals. At rest, they are renewed after any change. On a slow model they
+    are what `diagnose` can establish in five seconds.
 
     >>> _ = nn.init.constant_(lab.model.bias, 100.0)
     >>> lk.probes.alerts(lab).codes
@@ -136,7 +164,7 @@ def alerts(lab: RunView) -> Diagnosis:
     weights = resting_weights(lab)
     if cached is None or weights not in (None, cached.weights) or cached.is_stale(lab):
         try:
-            found = _examine(lab, experiments=False)
+            found = _Examination(lab, Budget(ALERT_SECONDS)).run(trials=False)
         except Exception as error:  # the step that meets it says more
             found = Diagnosis(skipped={"every check": _reason(error)})
         since = cached.since if cached else lab.iteration
@@ -144,45 +172,108 @@ def alerts(lab: RunView) -> Diagnosis:
     return cached.found
 
 
-def _examine(lab: RunView, experiments: bool) -> Diagnosis:
-    findings: list[Finding] = []
-    skipped = {}
-    with sandbox(lab) as box, np.errstate(all="ignore"):
-        case = Case(box, experiments)
-        for check in CHECKS:
+class _Examination:
+    """One run of the checks. `found` and `skipped` are by the checks' names."""
+
+    def __init__(self, lab: RunView, budget: Budget) -> None:
+        self.lab, self.budget = lab, budget
+        self.found: dict[str, list[Finding]] = {_name(check): [] for check in CHECKS}
+        self.skipped = dict.fromkeys(self.found, NO_TIME)
+
+    @property
+    def done(self) -> int:
+        return len(CHECKS) - len(self._unfinished())
+
+    def run(self, trials: bool) -> Diagnosis:
+        """Within a budget, every check has its turn without trials before any gets them."""
+        read = unread = 0
+        with suppress(OutOfTime), sandbox(self.lab, self.budget) as box, np.errstate(all="ignore"):
+            case = Case(box, trials and self.budget.seconds == math.inf)
+            for check in CHECKS:
+                self._run(check, case)
+            read, unread = (sum(map(rows_of, part)) for part in (case.sample, case.unread))
+            case.trials = True
+            for check in CHECKS if trials and not unread else ():
+                if self.skipped.get(_name(check)) == NO_TRIALS:
+                    self._run(check, case)
+        if not trials:
+            self.skipped = {name: why for name, why in self.skipped.items() if why != NO_TRIALS}
+        findings = self._established(on_few_rows=unread > 0)
+        if unread:
+            what = f"{unread} of the {read + unread} rows that the checks usually read"
+            self.skipped[what] = "Faults that show only over many rows may be missed."
+        if NOT_FIXED_BY_HIGHER_LR & {finding.code for finding in findings}:
+            findings = [finding for finding in findings if finding.code != "lr-too-low"]
+        findings.sort(key=lambda finding: ORDER.index(finding._rank or finding.code))
+        distinct = {(finding.code, finding.where): finding for finding in reversed(findings)}
+        return Diagnosis([f for f in findings if distinct[f.code, f.where] is f], self.skipped)
+
+    def _run(self, check: Check, case: Case) -> None:
+        found: list[Finding] = []
+        name, case.trial_refused = _name(check), False
+        with suppress(OutOfTime):  # what it was measuring is dropped
+            case.box.check()
             try:
-                findings += check(case)
+                found += check(case)
             except Exception as error:  # one check that cannot cope must not hide the others
-                if not findings and not case.runs():
+                if not (found or any(self.found.values()) or case.runs()):
                     raise
-                skipped[check.__name__.replace("_", " ")] = _reason(error)
-    if NOT_FIXED_BY_HIGHER_LR & {finding.code for finding in findings}:
-        findings = [finding for finding in findings if finding.code != "lr-too-low"]
-    findings.sort(key=lambda finding: ORDER.index(finding._rank or finding.code))
-    distinct = {(finding.code, finding.where): finding for finding in reversed(findings)}
-    return Diagnosis([f for f in findings if distinct[f.code, f.where] is f], skipped)
+                self.skipped[name] = _reason(error)
+            else:
+                self.skipped[name] = NO_TRIALS
+                if not case.trial_refused:
+                    del self.skipped[name]
+            self.found[name] = found
+
+    def _unfinished(self) -> set[str]:
+        return {name for name, why in self.skipped.items() if why in (NO_TIME, NO_TRIALS)}
+
+    def _established(self, on_few_rows: bool) -> list[Finding]:
+        """The findings that more time could not overturn. The others are noted as suspected."""
+        findings, unfinished = [], self._unfinished()
+        for name, found in self.found.items():
+            for finding in found:
+                untried = finding.code.startswith("lr-") and name in unfinished
+                untried |= finding.code == "lr-too-low" and bool(unfinished & BEFORE_HIGHER_LR)
+                if untried or (on_few_rows and not (finding._certain or finding.code in CERTAIN)):
+                    self.skipped[name] = f"Suspected, with no time to make sure: {finding.message}"
+                else:
+                    findings.append(finding)
+        return findings
 
 
-def _confirm(lab: RunView, finding: Finding) -> Confirmation:
+def _name(check: Check) -> str:
+    return check.__name__.replace("_", " ")
+
+
+def _confirm(lab: RunView, finding: Finding, budget: Budget) -> Confirmation:
     origin = last_edit(lab, "model", "settings")
     start = max(origin, min(finding._since or 0, lab.iteration) - 100)
     stride = math.ceil(min(max(lab.iteration - start, 100), 400) / 5)
     measure, curves = finding._measure or TRAINING_LOSS, []
+    replayed = start - max((at for at in lab.history.landmarks if at <= start), default=start)
+    budget.require(2 * (replayed + 5 * stride))
     for changes in ({}, finding.fix):
         fork, curve = fork_from(lab, start), np.full(6, np.nan)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the run itself gives them
             fork.set(**changes)
             for point in range(len(curve)):
+                budget.require(stride if point else 0)
                 try:
                     fork.fit(steps=stride if point else 0, progress=False)
                 except NonFiniteError:
                     break
+                if fork.iteration < start + stride * point:  # in a notebook, fit ends quietly
+                    raise KeyboardInterrupt
                 with sandbox(fork) as box:
+                    box.budget = budget
                     curve[point] = measure.take(box)
         curves.append(curve)
     return Confirmation(measure.name, start + stride * np.arange(6), *curves)
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
+    if isinstance(error, OutOfTime):
+        return NO_TIME
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"

@@ -77,6 +77,7 @@ class Finding(Plottable):
     _rank: str = ""  # its place among causes and symptoms, where that is not its code's
     _measure: Measure | None = None
     _since: int | None = None  # the step at which the trouble showed
+    _certain: bool = False  # it holds however few rows were read
 
     @property
     def mend(self) -> dict[str, Any]:
@@ -131,7 +132,10 @@ class Diagnosis(list[Finding], Plottable):
         return charts or [Chart("Diagnosis", note="No findings.")]
 
     def _notes(self) -> list[str]:
-        skipped = [f"Left out: {what}. {why}" for what, why in self.skipped.items()]
+        by_reason: dict[str, list[str]] = {}
+        for what, why in self.skipped.items():
+            by_reason.setdefault(why, []).append(what)
+        skipped = [f"Left out: {', '.join(what)}. {why}" for why, what in by_reason.items()]
         return ["No findings."] * (not self) + skipped
 
 

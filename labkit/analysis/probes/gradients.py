@@ -15,10 +15,11 @@ from labkit.data.data import whole_number
 from labkit.data.trees import leaves, map_tree
 from labkit.engine.model import name_outputs
 from labkit.engine.step import Step
-from labkit.journal.sandbox import sandbox, weighted_losses
+from labkit.journal.sandbox import Sandbox, sandbox, weighted_losses
 from labkit.journal.view import RunView
 
 MAX_SHOWN = 10
+MAX_AT_ONCE, MAX_WIDENED = 2**27, 2**22  # values of the samples' gradients
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,7 +67,8 @@ def sample_gradients(lab: RunView) -> SampleGradients:
     """The gradient of each sample in the next step, or in the open one, before any penalty.
 
     Masks and weights count as they do in training. `torch.func` computes all at once. Where it
-    cannot, as with batch norm, dropout or a `Term`, there is a backward pass for each sample.
+    cannot, as with batch norm, dropout or a `Term`, and for a large model, there is a backward
+    pass for each sample.
 
     >>> samples = lk.probes.sample_gradients(lab)
     >>> torch.allclose(samples.gradients["bias"].mean(0), lab.step().gradients["bias"])
@@ -75,19 +77,27 @@ def sample_gradients(lab: RunView) -> SampleGradients:
     with sandbox(lab) as box:
         step, parameters = box.forward(box.next_batch()), box.parameters
         losses = _sample_losses(step)
-        gradients, method = _all_at_once(step, parameters, losses), "vmap"
+        # All at once it cannot be interrupted, and so is only for what is quick.
+        quick = len(losses) * sum(p.numel() for p in parameters.values()) <= MAX_AT_ONCE
+        gradients, method = _all_at_once(step, parameters, losses) if quick else None, "vmap"
         if gradients is None:
-            gradients, method = _one_by_one(parameters, losses), "loop"
+            gradients, method = _one_by_one(box, losses), "loop"
     count = len(losses)
-    flat = torch.stack([flatten(g[row] for g in gradients.values()) for row in range(count)])
-    mean = flat.mean(0)
+    squares, along = torch.zeros(2, count, dtype=torch.float64)
+    signal = variance = squares.new_zeros(())
+    for gradient in gradients.values():
+        for part in gradient.reshape(count, -1).split(max(1, MAX_WIDENED // count), 1):
+            flat = flatten([part]).view(count, -1)
+            mean = flat.mean(0)
+            squares, along = squares + flat.square().sum(1), along + flat @ mean
+            signal, variance = signal + mean.dot(mean), variance + (flat - mean).square().sum()
     return SampleGradients(
         gradients,
         rows=np.arange(count) if step.indices is None else step.indices.cpu().numpy(),
         losses=losses.detach().cpu().double().numpy(),
-        norms=flat.norm(dim=1).numpy(),
-        influence=(flat @ mean / (count * mean.dot(mean))).nan_to_num(0).numpy(),
-        noise=(flat.var(0).sum() / mean.dot(mean)).item() if count > 1 else math.nan,
+        norms=squares.sqrt().numpy(),
+        influence=(along / (count * signal)).nan_to_num(0).numpy(),
+        noise=(variance / (count - 1) / signal).item() if count > 1 else math.nan,
         method=method,
     )
 
@@ -105,13 +115,18 @@ def _sample_losses(step: Step) -> Tensor:
     return len(parts[0]) * torch.cat([part.reshape(len(part), -1) for part in counted], 1).sum(1)
 
 
-def _one_by_one(parameters: dict[str, Tensor], losses: Tensor) -> dict[str, Tensor]:
-    tensors = list(parameters.values())
-    rows = [
-        torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True)
-        for loss in losses
-    ]
-    return {n: torch.stack([g.to_dense() for g in each]) for n, each in zip(parameters, zip(*rows))}
+def _one_by_one(box: Sandbox, losses: Tensor) -> dict[str, Tensor]:
+    parameters = box.parameters
+    found = {name: p.new_empty(len(losses), *p.shape) for name, p in parameters.items()}
+    with box.progress("Sample gradients", len(losses), "sample") as advance:
+        for row, loss in enumerate(losses):
+            gradients = torch.autograd.grad(
+                loss, list(parameters.values()), retain_graph=True, materialize_grads=True
+            )
+            for stacked, gradient in zip(found.values(), gradients):
+                stacked[row] = gradient.to_dense()
+            advance()
+    return found
 
 
 def _all_at_once(
@@ -178,10 +193,12 @@ def term_gradients(lab: RunView, *, rows: int | None = None) -> TermGradients:
     with sandbox(lab) as box:
         batches = [box.next_batch()] if rows is None else box.sample(whole_number(rows, "rows"))
         parameters, gradients = box.parameters, {}  # type: ignore[var-annotated]
-        for batch in batches:
-            for name, loss in weighted_losses(box.forward(batch)).items():
-                gradient = flat_gradient(loss, parameters) / len(batches)
-                gradients[name] = gradients.get(name, 0) + gradient
+        with box.progress("Term gradients", len(batches), "batch") as advance:
+            for batch in batches:
+                for name, loss in weighted_losses(box.forward(batch)).items():
+                    gradient = flat_gradient(loss, parameters) / len(batches)
+                    gradients[name] = gradients.get(name, 0) + gradient
+                advance()
         if (penalty := box.penalty()).requires_grad:
             name = "L1 and L2" if "penalty" in gradients else "penalty"
             gradients[name] = flat_gradient(penalty, parameters)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from labkit.data.trees import map_tree
 from labkit.engine.losses import Loss
-from labkit.engine.step import Step
+from labkit.engine.step import Step, has, replaced
 from labkit.journal.sandbox import loss_of_output
 from labkit.runtime.objective import Head
+
+MAX_SCORES = 2**16  # of one output, in a step that is one of many held
 
 
 def class_axis(head: Head, step: Step) -> int | None:
@@ -28,11 +32,40 @@ def class_axis(head: Head, step: Step) -> int | None:
     return None
 
 
-def counted(head: Head, steps: Sequence[Step]) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Gather what is not masked: outputs [n, k], targets [n] or [n, k], and weights like those."""
+def slimmed(step: Step, heads: Sequence[Head]) -> Step:
+    """A step with no graph. Of a large output over classes it has the shape and the best ones."""
+    names = ("outputs", "activations", "losses", "weights", "output_losses", "loss")
+    fields = {n: map_tree(Tensor.detach, getattr(step, n)) for n in names if has(step, n)}
+    outputs, predicted = fields["outputs"], {}
+    for head in heads:
+        output = outputs.get(head.name)
+        if isinstance(output, Tensor) and output.numel() > MAX_SCORES:
+            if class_axis(head, step) is not None:
+                predicted[head.name] = _predicted(head, step)
+                outputs[head.name] = output.new_zeros(()).expand(output.shape)
+    slim = replaced(step, **fields, predicted=predicted)
+    slim.details.activations = None
+    return slim
+
+
+def _predicted(head: Head, step: Step) -> Tensor:
+    known = vars(step).get("predicted", {}).get(head.name)
+    return head.pair(step).output.argmax(class_axis(head, step)) if known is None else known
+
+
+class Counted(NamedTuple):
+    """What is not masked of one output, whose last axis has `width` values or classes."""
+
+    outputs: Tensor  # [n, width]; for classes, the best one: [n]
+    targets: Tensor  # [n] or [n, width]
+    weights: Tensor  # like the targets
+    width: int
+
+
+def counted(head: Head, steps: Sequence[Step]) -> Counted | None:
     if not isinstance(head.loss, Loss):
         return None
-    axis, parts = class_axis(head, steps[0]), []
+    axis, parts, widths = class_axis(head, steps[0]), [], set()
     for step in steps:
         output, target, _ = head.pair(step)
         if not (isinstance(output, Tensor) and isinstance(target, Tensor) and output.ndim):
@@ -49,15 +82,17 @@ def counted(head: Head, steps: Sequence[Step]) -> tuple[Tensor, Tensor, Tensor] 
         width = output.shape[-1] if output.ndim > 1 else 1
         shape = (-1, width) if target.ndim == output.ndim else (-1,)
         rest = (part.reshape(shape) for part in (target, weights.expand(target.shape)))
-        parts.append((output.detach().reshape(-1, width), *rest))
-    if len({part[0].shape[1] for part in parts}) > 1:
+        said = output.reshape(-1, width) if axis is None else _predicted(head, step).flatten()
+        parts.append((said.detach(), *rest))
+        widths.add(width)
+    if len(widths) > 1:
         return None
     outputs, targets, weights = (torch.cat(each).cpu() for each in zip(*parts))
     unmasked = weights.reshape(len(weights), -1).any(1)
     targets = targets.where(weights != 0, 0)
     if not unmasked.any():
         return None
-    return outputs[unmasked].double(), targets[unmasked], weights[unmasked].double()
+    return Counted(outputs[unmasked], targets[unmasked], weights[unmasked].double(), width)
 
 
 def class_totals(labels: Tensor, weights: Tensor, classes: int) -> Tensor:
@@ -70,9 +105,9 @@ def constant_loss(head: Head, steps: Sequence[Step]) -> float:
     """The min loss among the constants that are best for the usual losses. NaN if none fits."""
     if (found := counted(head, steps)) is None:
         return math.nan
-    outputs, targets, weights = found
+    _, targets, weights, width = found
     if class_axis(head, steps[0]) is not None:
-        totals = class_totals(targets, weights, outputs.shape[1])
+        totals = class_totals(targets, weights, width)
         own = getattr(getattr(head.loss, "module", None), "weight", None)
         totals = totals if own is None else totals * own.cpu()
         guesses = [(totals / totals.sum()).clamp(min=1e-9).log()]

@@ -14,12 +14,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from labkit.analysis.probes.vectors import flat_gradient
 from labkit.charts import Band, Chart, Line, Plottable, Rule
+from labkit.data.batches import Batch
 from labkit.data.data import whole_number
-from labkit.journal.sandbox import sandbox
+from labkit.journal.sandbox import Sandbox, is_large, rows_of, sandbox
 from labkit.journal.view import RunView
 
 Product = Callable[[Tensor], Tensor]
 MAX_LANCZOS_STEPS = 40
+MAX_BASIS_BYTES = 2**29
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,11 +80,15 @@ def curvature(lab: RunView, *, points: int = 1, rows: int = 1024, samples: int =
     Curvature(top=8, limit=20, trace=10)
     """
     whole_number(samples, "samples", 2)
-    found = []
-    with sandbox(lab) as box, _twice_differentiable():
+    found, total = [], whole_number(points, "points") * (MAX_LANCZOS_STEPS + samples)
+    with (
+        sandbox(lab) as box,
+        _twice_differentiable(),
+        box.progress("Curvature", total, "product") as advance,
+    ):
         batches = box.sample(whole_number(rows, "rows"))
-        for iteration in box.along_run(whole_number(points, "points")):
-            product, size = _hessian(box.loss(batches), box.parameters)
+        for iteration in box.along_run(points):
+            product, size = _hessian(box, batches, advance)
             top = top_eigenvalue(product, size)
             trace, error = estimate_trace(product, size, samples)
             rate = box.rate
@@ -90,9 +96,27 @@ def curvature(lab: RunView, *, points: int = 1, rows: int = 1024, samples: int =
     return Curvature(*map(np.array, zip(*found)))
 
 
-def _hessian(loss: Tensor, parameters: dict[str, Tensor]) -> tuple[Product, int]:
-    gradient = flat_gradient(loss, parameters, graph=True)
-    return lambda vector: flat_gradient(gradient @ vector, parameters), len(gradient)
+def _hessian(
+    box: Sandbox, batches: list[Batch], advance: Callable[[], None]
+) -> tuple[Product, int]:
+    """Of a large model, only one batch's graph is held at a time, and made for each product."""
+    parameters, rows = box.parameters, sum(map(rows_of, batches))
+    groups = [[batch] for batch in batches] if is_large(box.lab) else [batches]
+
+    def gradient(group: list[Batch]) -> Tensor:
+        return flat_gradient(box.loss(group), parameters, graph=True)
+
+    held = gradient(batches) if len(groups) == 1 else None
+
+    def product(vector: Tensor) -> Tensor:
+        total = torch.zeros_like(vector)
+        for group in groups:
+            slope = (gradient(group) if held is None else held) @ vector
+            total += flat_gradient(slope, parameters) * (sum(map(rows_of, group)) / rows)
+        advance()
+        return total
+
+    return product, sum(p.numel() * (1 + p.is_complex()) for p in parameters.values())
 
 
 def top_eigenvalue(product: Product, size: int) -> float:
@@ -112,6 +136,8 @@ def top_eigenvalue(product: Product, size: int) -> float:
         if beside[-1] * abs(vectors[-1, -1]) <= 1e-4 * abs(values[-1]):  # a bound on the error
             break
         basis.append(vector / beside[-1])
+        # The method needs two. The others only guard against rounding, which spares the top value.
+        del basis[: -max(2, MAX_BASIS_BYTES // vector.nbytes)]
     return float(values[-1])
 
 

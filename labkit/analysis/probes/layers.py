@@ -139,6 +139,8 @@ def norm(tensor: Tensor) -> float:
     if tensor.dtype == torch.float32:
         if 1e-12 < (size := torch.linalg.vector_norm(tensor).item()) < 1e15:
             return float(size)
+    if not tensor.any():
+        return 0.0
     wide = torch.complex128 if tensor.is_complex() else torch.float64
     return float(torch.linalg.vector_norm(tensor.cpu().to(wide)))
 
@@ -169,7 +171,8 @@ def matrices(tensors: Mapping[str, Tensor]) -> list[str]:
 def update_ratios(step: Step) -> dict[str, float]:
     """For each weight, the norm of its true change in a whole step over its norm before."""
     ratios = {}
-    for name in matrices(step.changes):
-        size = norm(step.parameters[name].detach() - step.changes[name])
-        ratios[name] = norm(step.changes[name]) / size if size else math.nan
+    changes, parameters = step.changes, step.parameters
+    for name in matrices(changes):
+        size = norm(parameters[name].detach() - changes[name])
+        ratios[name] = norm(changes[name]) / size if size else math.nan
     return ratios

@@ -49,7 +49,7 @@ def find_lr(lab: RunView, *, low: float = 1e-7, high: float = 100, steps: int = 
     if not 0 < low < high < math.inf:
         raise ValueError(f"The rates must obey 0 < low < high, but low={low} and high={high} came.")
     rates, losses = np.geomspace(low, high, whole_number(steps, "steps", 2)), []
-    with sandbox(lab) as box:
+    with sandbox(lab) as box, box.progress("Trying rates", steps, "step") as advance:
         if lab.lr is None:
             raise ValueError("No updater here has an option called lr, so there is none to find.")
         sample = box.sample(256)
@@ -61,6 +61,7 @@ def find_lr(lab: RunView, *, low: float = 1e-7, high: float = 100, steps: int = 
             if not math.isfinite(loss):
                 break
             losses.append(loss)
+            advance()
             if loss > losses[0] + 3 * max(abs(losses[0]), losses[0] - min(losses)):
                 break
     if len(losses) < 2:

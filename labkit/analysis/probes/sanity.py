@@ -61,7 +61,7 @@ def overfit_batch(lab: RunView, *, rows: int = 8, steps: int = 300) -> OneBatch:
     OneBatch(passed=True)
     """
     whole_number(steps, "steps")
-    with sandbox(lab) as box:
+    with sandbox(lab) as box, box.progress("Overfitting", len(RATES) * steps, "step") as advance:
         batch = box.batches(1, size=whole_number(rows, "rows"))[0]
         batch = Batch._make(take_rows(tuple(batch), slice(rows), rows_of(batch)))
         step = box.forward(batch)
@@ -73,14 +73,16 @@ def overfit_batch(lab: RunView, *, rows: int = 8, steps: int = 300) -> OneBatch:
             box.restore(
                 box.present | {"updater": {}}, updater=Adam(rate), regularization=(), clip=None
             )
-            curves.append(_memorize(box, batch, steps, goal))
+            curves.append(_memorize(box, batch, steps, goal, advance))
             if curves[-1][-1] <= goal:
                 break
     best = min(curves, key=lambda curve: np.nan_to_num(curve[-1], nan=math.inf))
     return OneBatch(np.array(best), goal, best[-1] <= goal)
 
 
-def _memorize(box: Sandbox, batch: Batch, steps: int, goal: float) -> list[float]:
+def _memorize(
+    box: Sandbox, batch: Batch, steps: int, goal: float, advance: Callable[[], None]
+) -> list[float]:
     for module in box.model.modules():
         if isinstance(module, nn.modules.dropout._DropoutNd):
             module.eval()
@@ -88,6 +90,7 @@ def _memorize(box: Sandbox, batch: Batch, steps: int, goal: float) -> list[float
     while len(losses) < steps and (not losses or losses[-1] > goal):  # NaN ends it too
         step = box.train(batch)
         losses.append(math.nan if step is None else step.loss.item())
+        advance()
     return losses
 
 
@@ -104,6 +107,7 @@ def _min_loss(box: Sandbox, step: Step) -> float:
     def minimize(loss: Callable[[Tensor], Tensor], output: Tensor) -> float:
         free = torch.zeros_like(output, requires_grad=True)
         for size in np.geomspace(1, 0.01, 60).tolist():
+            box.check()
             (gradient,) = torch.autograd.grad(value := loss(free), free)
             free.data -= size * gradient.sign()
         return value.item()
@@ -183,12 +187,15 @@ def sees_future(lab: RunView, *, axis: int = 1) -> Lookahead:
                 "matches. A model with one output for the whole sequence may see all of it."
             )
         effects = np.zeros((length, length))
-        for position in range(length):
-            changed = map_tree(lambda x, at=position: _change(x, axis, at, length), batch.x)  # type: ignore[misc]
-            for old, new in zip(before, outputs(changed)):
-                moved = (new - old).abs().nan_to_num(0).amax(1)
-                moved[moved <= ROUNDING * old.nan_to_num(0, 0, 0).abs().mean()] = 0
-                effects[:, position] = np.maximum(effects[:, position], moved.cpu().numpy())
+        limits = [ROUNDING * old.nan_to_num(0, 0, 0).abs().mean() for old in before]
+        with box.progress("Changing positions", length, "position") as advance:
+            for position in range(length):
+                changed = map_tree(lambda x, at=position: _change(x, axis, at, length), batch.x)  # type: ignore[misc]
+                for old, new, limit in zip(before, outputs(changed), limits):
+                    moved = (new - old).abs().nan_to_num(0).amax(1)
+                    moved[moved <= limit] = 0
+                    effects[:, position] = np.maximum(effects[:, position], moved.cpu().numpy())
+                advance()
     return Lookahead(effects)
 
 

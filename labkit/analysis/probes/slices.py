@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,8 @@ from labkit.data.batches import Batch
 from labkit.data.data import whole_number
 from labkit.journal.sandbox import Sandbox, sandbox
 from labkit.journal.view import RunView
+
+MAX_PATH_BYTES = 2**30
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,7 +59,7 @@ def along_update(
     if not 1 <= reach < math.inf:
         raise ValueError(f"reach counts updates, and must be at least 1, not {reach!r}.")
     multiples = np.linspace(-1, reach, whole_number(points, "points", 2))
-    with sandbox(lab) as box:
+    with sandbox(lab) as box, box.progress("Along the update", 2 * points, "point") as advance:
         batch, sample = box.next_batch(), box.sample(whole_number(rows, "rows"))
         parameters = box.parameters
         before = _position(parameters)
@@ -66,7 +68,7 @@ def along_update(
         change = _position(parameters) - before
         box.restore(box.present)
         curves = [
-            [_loss_at(box, before + multiple * change, batches) for multiple in multiples.tolist()]
+            [_loss_at(box, before + k * change, batches, advance) for k in multiples.tolist()]
             for batches in ([batch], sample)
         ]
     return UpdateLine(multiples, *map(np.array, curves))
@@ -113,19 +115,25 @@ def landscape(lab: RunView, *, size: int = 21, points: int = 20, rows: int = 256
 
     The plane is the one that lies closest to `points` states along the run. Where there is no
     path, or it cannot be replayed, the directions are random, and scaled by each tensor's norm.
+    Of a very large model, only as many states are taken as fit in 1 GB, but at least three.
 
     >>> lab.fit(epochs=5, progress=False)
     >>> lk.probes.landscape(lab, size=5).losses.shape
     (5, 5)
     """
     whole_number(size, "size", 3)
-    with sandbox(lab) as box:
+    total = whole_number(points, "points") + size**2
+    with sandbox(lab) as box, box.progress("Landscape", total, "point") as advance:
         sample, parameters = box.sample(whole_number(rows, "rows")), box.parameters
         if len(here := _position(parameters)) < 2:
             raise ValueError("A plane needs two parameters. For one, use lk.probes.along_update.")
-        points = whole_number(points, "points") if box.state_at(0) else 1
-        visited = {at: _position(parameters) - here for at in box.along_run(points)}
-        offsets = torch.stack(list(visited.values()))  # [points, parameters]
+        points = min(points, max(3, MAX_PATH_BYTES // here.nbytes)) if box.state_at(0) else 1
+        offsets, visited = here.new_empty(points, len(here)), []  # [points, parameters]
+        for row, iteration in enumerate(box.along_run(points)):
+            offsets[row] = _position(parameters) - here
+            visited.append(iteration)
+            advance()
+        offsets = offsets[: len(visited)]
         directions = _plane(offsets, parameters)  # [2, parameters], orthonormal
         path = offsets @ directions.T
         extent = path.amax(0) - path.amin(0)
@@ -134,14 +142,14 @@ def landscape(lab: RunView, *, size: int = 21, points: int = 20, rows: int = 256
         x, y = (np.linspace(low, high, size) for low, high in ends)
         losses = [
             [
-                _loss_at(box, here + a * directions[0] + b * directions[1], sample)
+                _loss_at(box, here + a * directions[0] + b * directions[1], sample, advance)
                 for a in x.tolist()
             ]
             for b in y.tolist()
         ]
     explained = (path.square().sum() / offsets.square().sum()).nan_to_num(1).item()
     named = tuple(unflatten(direction, parameters) for direction in directions)
-    return Landscape(x, y, np.array(losses), named, np.array([*visited]), path.numpy(), explained)
+    return Landscape(x, y, np.array(losses), named, np.array(visited), path.numpy(), explained)
 
 
 def _plane(offsets: Tensor, parameters: dict[str, Tensor]) -> Tensor:
@@ -163,6 +171,10 @@ def _position(parameters: dict[str, Tensor]) -> Tensor:
     return flatten(parameter.detach() for parameter in parameters.values())
 
 
-def _loss_at(box: Sandbox, position: Tensor, batches: Sequence[Batch]) -> float:
+def _loss_at(
+    box: Sandbox, position: Tensor, batches: Sequence[Batch], advance: Callable[[], None]
+) -> float:
     with box.standing_at(unflatten(position, box.parameters)), torch.no_grad():
-        return box.loss(batches).item()
+        loss = box.loss(batches).item()
+    advance()
+    return loss

@@ -56,6 +56,7 @@ class Listener(TorchFunctionMode):
         super().__init__()
         self.units: dict[UnitsKey, Units] = {}
         self.inputs: dict[str, Tensor | None] = {}  # of the layers with weights, as they first ran
+        self.ran: set[str] = set()  # the modules that were called
         self._names = {module: name for name, module in model.named_modules()}
         self._running: list[str] = []
         self._waiting: list[tuple[Units, Tensor]] = []
@@ -109,6 +110,7 @@ class Listener(TorchFunctionMode):
     def _before(self, module: nn.Module, inputs: tuple) -> None:
         if module in self._names:
             self._running.append(name := self._names[module])
+            self.ran.add(name)
             if name and any(p.ndim > 1 for p in module.parameters(recurse=False)):
                 first = next(leaves(inputs), None)
                 self._layer = name
