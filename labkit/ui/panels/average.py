@@ -7,6 +7,7 @@ from time import process_time
 
 from labkit.charts import Chart
 from labkit.engine.step import Step
+from labkit.journal.sandbox import is_large
 from labkit.journal.view import RunView
 from labkit.ui.panels import by_layer, verdicts
 from labkit.ui.panels.curves import title_of
@@ -15,6 +16,7 @@ from labkit.ui.panels.steps import trail_of
 from labkit.ui.panels.timeline import needs_log
 
 MAX_ROWS = 2048
+LARGE_MODEL_BATCHES = 8
 SAMPLES = 24
 MAX_METRICS = 3
 
@@ -25,8 +27,9 @@ def average(lab: RunView) -> list[Chart]:
         raise NothingToShow("This lab keeps no average. Try lab.set(average=lk.Average(0.99)).")
     data, which = verdicts.held_out(lab)
     if data.rows is not None:
-        whole, data = len(data), verdicts.some_rows(data, MAX_ROWS)
-        which = f"{len(data):,} {which} rows" if whole > MAX_ROWS else which
+        limit = LARGE_MODEL_BATCHES * (data.batch_size or MAX_ROWS) if is_large(lab) else MAX_ROWS
+        whole, data = len(data), verdicts.some_rows(data, min(limit, MAX_ROWS))
+        which = f"{len(data):,} {which} rows" if whole > len(data) else which
 
     def measure(step: Step | None = None) -> dict[str, dict[str, float]]:
         return {"raw": lab.evaluate(data, averaged=False), "averaged": lab.evaluate(data)}

@@ -35,7 +35,7 @@ def gradients(lab: RunView) -> list[Chart]:
     note = f"{when(lab, step)}: {math.hypot(*sampled.now.values()):.3g} in all{_zeros(sampled.now)}"
     return [
         by_layer.per_layer("Gradient by layer", {"": sampled.now}, x="norm", note=note),
-        by_layer.distributions("Gradient sizes", joined(step, step.gradients), sizes=True),
+        by_layer.distributions("Gradient sizes", grouped(step, step.gradients), sizes=True),
         by_layer.over_time(lab, "Gradient over time", sampled, y="norm", log=True),
     ]
 
@@ -74,12 +74,9 @@ def layer_norms(step: Step, tensors: Mapping[str, Tensor]) -> dict[str, float]:
     return labelled(step, layers.layer_norms(tensors))
 
 
-def joined(step: Step, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A per-parameter field as one flat tensor for each layer."""
-    return {
-        name: torch.cat([tensor.detach().reshape(-1) for tensor in group])
-        for name, group in labelled(step, layers.by_layer(tensors)).items()
-    }
+def grouped(step: Step, tensors: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
+    """A per-parameter field under the labels of its layers."""
+    return labelled(step, layers.by_layer(tensors))
 
 
 class Clipping(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,13 +14,16 @@ from torch.nn import functional
 
 from labkit.charts import Band, Bars, Chart, Image, Line, Points, Text
 from labkit.charts.marks import Mark
+from labkit.data.trees import leaves
 from labkit.journal.view import RunView
 from labkit.ui.panels.names import ending
 from labkit.ui.panels.steps import Sampled
 from labkit.ui.panels.timeline import FADED, needs_log, over_steps, split_line
 
+T = TypeVar("T")
 BINS = 48
 MAX_VALUES = 20_000  # in one histogram
+MAX_LAYERS = 128  # in one chart
 MAX_LINES = 8
 MAX_RIDGES = 14
 MAX_BARS = 30
@@ -41,14 +44,33 @@ class Histogram(NamedTuple):
         return (below[1:] - below[:-1]) / self.counts.sum()
 
 
-def some_values(tensor: Tensor) -> np.ndarray:
-    """All the values of a small tensor; of a large one, an evenly spaced sample."""
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    flat = real.reshape(-1)
-    stride = max(1, math.ceil(len(flat) / MAX_VALUES))
-    while math.gcd(stride, len(flat)) > 1:  # or it would skip whole columns
+def evenly_spaced(items: Sequence[T], limit: int = MAX_LAYERS) -> list[T]:
+    """The first, the last, and some evenly between them."""
+    places = np.linspace(0, len(items) - 1, min(limit, len(items))).round().astype(int)
+    return [items[place] for place in places]
+
+
+def noted(note: str, layers: int) -> str:
+    """A chart's note, which says so if not all of these layers are drawn."""
+    some = f"{MAX_LAYERS} of {layers:,} layers" * (layers > MAX_LAYERS)
+    return "; ".join(filter(None, (note, some)))
+
+
+def some_of(tensor: Tensor, limit: int) -> Tensor:
+    """A tensor's values, flat. Of a large one, a sample: always from the same places."""
+    flat = tensor.detach().reshape(-1)
+    stride = max(1, math.ceil(len(flat) / limit))
+    while stride > 1 and math.gcd(stride, len(flat)) > 1:  # or it would skip whole columns
         stride += 1
-    return flat.detach()[::stride].cpu().double().numpy()
+    return flat[::stride]
+
+
+def some_values(*tensors: Tensor) -> np.ndarray:
+    """All the values of small tensors; of large ones, an even sample."""
+    share = min(1, MAX_VALUES / max(1, sum(tensor.numel() for tensor in tensors)))
+    parts = [some_of(t, max(1, round(share * t.numel()))).cpu().resolve_conj() for t in tensors]
+    real = [torch.view_as_real(part).flatten() if part.is_complex() else part for part in parts]
+    return torch.cat([part.double() for part in real]).numpy()
 
 
 def histogram_of(values: np.ndarray) -> Histogram | None:
@@ -98,10 +120,15 @@ def rows_for(names: Sequence[str], **others: float) -> dict[str, Any]:
 
 
 def distributions(
-    title: str, tensors: Mapping[str, Tensor], *, sizes: bool = False, color: str | None = None
+    title: str,
+    layers: Mapping[str, Tensor | list[Tensor]],
+    *,
+    sizes: bool = False,
+    color: str | None = None,
 ) -> Chart:
     """A histogram in each row. With `sizes`, of the values' sizes, on a logarithmic axis."""
-    values = [some_values(tensor) for tensor in tensors.values()]
+    tensors = {name: list(leaves(layers[name])) for name in evenly_spaced(list(layers))}
+    values = [some_values(*group) for group in tensors.values()]
     if sizes:
         values = [_powers(one) for one in values]
     histograms = [histogram_of(one) for one in values]
@@ -128,6 +155,9 @@ def distributions(
     if len(tensors) > MAX_RIDGES:
         note = "Stronger colour means more values"
     axis = "size" if sizes else "value"
+    if any(sum(map(Tensor.numel, group)) > MAX_VALUES for group in tensors.values()):
+        axis += f" (a sample of up to {MAX_VALUES:,})"
+    note = noted(note, len(layers))
     return Chart(title, marks, x=axis, log_x=sizes, note=note, **rows_for(list(tensors)))
 
 
@@ -144,6 +174,7 @@ def per_layer(
     names = list(dict.fromkeys(name for values in series.values() for name in values))
     if not names:
         return Chart(title, note="No layer has this value in this step.")
+    options["note"], names = noted(options.get("note", ""), len(names)), evenly_spaced(names)
     table = [np.array([values.get(name, 0.0) for name in names]) for values in series.values()]
     log = options.setdefault("log_x", needs_log(*table, ratio=50))
     rows, thickness = np.arange(len(names)), 0.7 / len(series)
@@ -195,9 +226,10 @@ def over_time(
     )
     if not names:
         return Chart(title, note="No layer has this value.")
+    options["note"] = noted(options.get("note", sampled.note), len(names))
+    names = evenly_spaced(names)
     table = np.array([[values.get(name, np.nan) for values in sampled.values] for name in names])
     log = needs_log(table, ratio=50) if log is None else log and bool((table > 0).any())
-    options = {"note": sampled.note} | options
     colors = options.pop("colors", range(len(names)))
     # What is absent, or zero on a logarithmic axis, is a gap. What is not finite gets a cross.
     drawn = np.array([[name in values for values in sampled.values] for name in names])

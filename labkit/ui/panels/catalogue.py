@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from labkit.charts import figure
 from labkit.engine.patterns import unknown
+from labkit.journal.sandbox import blocks_of
 from labkit.journal.view import RunView
 from labkit.runtime.built_in_stages import BUILT_IN_STAGES
 from labkit.ui.panels import (
@@ -37,7 +38,7 @@ def _clips(lab: RunView) -> bool:
 
 
 def _remembers(lab: RunView) -> bool:
-    members = ((block, member) for block in lab.blocks for member in block.members[:1])
+    members = ((block, member) for block in blocks_of(lab) for member in block.members[:1])
     return any(set(block.state_of(member)) - {"t"} for block, member in members)
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,12 +17,13 @@ from labkit.charts.marks import Mark
 from labkit.engine.step import Step
 from labkit.journal.view import RunView
 from labkit.ui.panels import by_layer
+from labkit.ui.panels.by_layer import evenly_spaced
 from labkit.ui.panels.names import ending
 from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import sample, step_at_hand, when
 from labkit.ui.panels.timeline import needs_log, over_steps
 
-T = TypeVar("T")
+MAX_MEASURED = 2**18  # values of one tensor, for a mean and a standard deviation
 MAX_HISTORIES = 3
 MAX_MAPPED_LAYERS = 5
 MAX_MAPS = 16
@@ -41,8 +41,9 @@ class Summary(NamedTuple):
 def activations(lab: RunView) -> list[Chart]:
     """The standard deviation should stay level over layers, with few units dead or saturated."""
     step = step_at_hand(lab, "activations")
-    if not (layers := layers_of(step)):
+    if not (every := layers_of(step)):
         raise NothingToShow(NO_LAYERS)
+    layers = evenly_spaced(every)
     names = [layer.label for layer in layers]
     means, stds = np.array([moments(layer.values) for layer in layers]).T
     log = needs_log(stds, ratio=50)
@@ -55,20 +56,22 @@ def activations(lab: RunView) -> list[Chart]:
         colors=["sky"],
         log_x=log,
         x_range=by_layer.log_range(means[rows], stds) if log else None,
-        note=when(lab, step),
+        note=by_layer.noted(when(lab, step), len(every))
+        + estimated(*(one.values for one in layers)),
     )
     size, label = 7 if len(names) <= 30 else 4, "size of the mean" if log else "mean"
     shown = [names[row] for row in rows]
     chart.marks.append(Points(means[rows], rows, label=label, color="ink", size=size, names=shown))
-    values = {layer.label: layer.values for layer in layers}
-    return [by_layer.distributions("Activations", values, color="blue"), chart, *_stuck(layers)]
+    values = {layer.label: layer.values for layer in every}
+    return [by_layer.distributions("Activations", values, color="blue"), chart, *_stuck(every)]
 
 
 def _stuck(layers: list[Layer]) -> list[Chart]:
-    layers = [layer for layer in layers if not math.isnan(_percent_stuck(layer))]
-    if not layers:
+    stuck = {layer: share for layer in layers if not math.isnan(share := _percent_stuck(layer))}
+    if not stuck:
         return []
-    shares = np.array([_percent_stuck(layer) for layer in layers])
+    layers = evenly_spaced(list(stuck))
+    shares = np.array([stuck[layer] for layer in layers])
     marks: list[Mark] = []
     for relu, label, color in ((True, "dead units", "red"), (False, "saturated values", "violet")):
         if rows := [row for row, layer in enumerate(layers) if (layer.kind == "relu") == relu]:
@@ -78,8 +81,9 @@ def _stuck(layers: list[Layer]) -> list[Chart]:
     if len(layers) <= by_layer.MAX_RIDGES:
         texts = [f"{share:.0f}%" for share in shares]
         marks.append(Text(shares + 2, range(len(layers)), texts, align="left", size=10))
-    worst = int(shares.argmax())
-    note = f"Most in {layers[worst].label}" if shares[worst] else "None in any layer"
+    worst = max(stuck, key=stuck.__getitem__)
+    note = f"Most in {worst.label}" if stuck[worst] else "None in any layer"
+    note = by_layer.noted(note, len(stuck))
     options = by_layer.rows_for([layer.label for layer in layers])
     return [
         Chart(
@@ -101,7 +105,9 @@ def activation_history(lab: RunView) -> list[Chart]:
         raise NothingToShow(NO_LAYERS)
     bounded = [name for name, now in sampled.now.items() if not math.isnan(now.stuck)]
     chosen = evenly_spaced(bounded, MAX_HISTORIES)
-    chosen += evenly_spaced([name for name in sampled.now if name not in bounded], MAX_HISTORIES)
+    chosen += evenly_spaced(
+        [name for name, now in sampled.now.items() if math.isnan(now.stuck)], MAX_HISTORIES
+    )
     charts = []
     for name in (name for name in sampled.now if name in chosen[:MAX_HISTORIES]):
         histograms = [one[name].histogram if name in one else None for one in sampled.values]
@@ -116,8 +122,10 @@ def activation_history(lab: RunView) -> list[Chart]:
         )
     means = sampled.pick(lambda one: {name: layer.mean for name, layer in one.items()})
     stds = sampled.pick(lambda one: {name: layer.std for name, layer in one.items()})
-    charts.append(by_layer.over_time(lab, "Mean", means, y="mean", log=False, scale="diverging"))
-    charts.append(by_layer.over_time(lab, "Standard deviation", stds, y="standard deviation"))
+    note = sampled.note + estimated(*(layer.values for layer in layers_of(sampled.step)))
+    over_time = partial(by_layer.over_time, lab, note=note)
+    charts.append(over_time("Mean", means, y="mean", log=False, scale="diverging"))
+    charts.append(over_time("Standard deviation", stds, y="standard deviation"))
     if bounded:
         stuck = sampled.pick(lambda one: {name: one[name].stuck for name in bounded if name in one})
         options: dict[str, Any] = {"log": False, "y": "%", "y_range": (0, 100), "scale": "density"}
@@ -178,14 +186,13 @@ def _maps(title: str, maps: Tensor, note: str, scale: str) -> Chart:
 
 
 def moments(values: Tensor) -> tuple[float, float]:
-    """The mean and the standard deviation."""
-    values = values.detach()
+    """The mean and the standard deviation; for a very large tensor, those of a sample."""
+    values = by_layer.some_of(values, MAX_MEASURED)
     values = values.float() if values.dtype.itemsize < 4 else values
     mean = values.mean()
     return float(mean.real), norm(values - mean) / math.sqrt(values.numel())
 
 
-def evenly_spaced(items: Sequence[T], limit: int) -> list[T]:
-    """The first, the last, and some evenly between them."""
-    places = np.linspace(0, len(items) - 1, min(limit, len(items))).round().astype(int)
-    return [items[place] for place in places]
+def estimated(*tensors: Tensor) -> str:
+    """What a note adds if `moments` takes a sample of any of these."""
+    return "; large layers from a sample" * any(t.numel() > MAX_MEASURED for t in tensors)

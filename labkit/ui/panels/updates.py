@@ -8,13 +8,13 @@ from functools import partial
 
 from torch import Tensor
 
-from labkit.analysis.probes.layers import matrices, update_ratios
+from labkit.analysis.probes.layers import layer_of, matrices, norm, update_ratios
 from labkit.charts import Bars, Chart, Rule, Zone
 from labkit.engine.step import Step
 from labkit.journal.view import RunView
 from labkit.ui.panels import by_layer
-from labkit.ui.panels.backward import joined, layer_norms, total_norm
-from labkit.ui.panels.forward import moments
+from labkit.ui.panels.backward import grouped, layer_norms, total_norm
+from labkit.ui.panels.forward import MAX_MEASURED, estimated, moments
 from labkit.ui.panels.names import brief, labelled
 from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import sample, when
@@ -40,14 +40,18 @@ def sizes(lab: RunView) -> list[Chart]:
 
 
 def _part_norms(step: Step) -> dict[str, dict[str, float]]:
-    def added(after: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: value - before.get(name, 0) for name, value in after.items()}
+    def added(after: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> dict[str, float]:
+        norms: dict[str, float] = {}
+        for name, value in after.items():
+            size = norm(value - before.get(name, 0))
+            norms[layer_of(name)] = math.hypot(size, norms.get(layer_of(name), 0))
+        return labelled(step, norms)
 
     parts = {
         "gradient": layer_norms(step, step.clipped),
-        "penalty": layer_norms(step, added(step.regularized, step.clipped)),
+        "penalty": added(step.regularized, step.clipped),
         "update": layer_norms(step, step.updates),
-        "decay": layer_norms(step, added(step.decayed, step.updates)),
+        "decay": added(step.decayed, step.updates),
     }
     always = ("gradient", "update")
     return {part: norms for part, norms in parts.items() if part in always or any(norms.values())}
@@ -61,7 +65,7 @@ def updater_state(lab: RunView) -> list[Chart]:
         raise NothingToShow("This updater remembers nothing: it uses each gradient as it comes.")
     charts = [
         by_layer.distributions(
-            f"State: {name}", joined(sampled.step, states[name]), sizes=True, color=color
+            f"State: {name}", grouped(sampled.step, states[name]), sizes=True, color=color
         )
         for name, color in zip(list(states)[:MAX_STATES], ("blue", "orange", "green"))
     ]
@@ -92,21 +96,26 @@ def blocks(lab: RunView) -> list[Chart]:
         raise NothingToShow("No parameter is being trained.")
     names: list[str] = []
     places, counts = [], []
+    every = [member.name for block in found for member in block.members]
+    drawn = set(by_layer.evenly_spaced(every))
     for color, block in enumerate(found):
-        own = [member.name for member in block.members]
+        if not (members := [member for member in block.members if member.name in drawn]):
+            continue
+        own = [member.name for member in members]
         rows = range(len(names), len(names) + len(own))
         names += own
         bars = partial(Bars, rows, horizontal=True, color=color, names=own)
-        starts = [member.start for member in block.members]
-        lengths = [len(member.range) for member in block.members]
+        starts = [member.start for member in members]
+        lengths = [len(member.range) for member in members]
         label = f"{color}: {brief(block.updater)}" if len(found) > 1 else brief(block.updater)
         # The pale bar is the whole block. A bias alone would be too thin to see.
-        places.append(bars(len(block.range), base=starts[0], width=1, opacity=0.15))
+        places.append(bars(len(block.range), base=block.members[0].start, width=1, opacity=0.15))
         places.append(bars(lengths, base=starts, label=label))
         counts.append(bars([block.counts[name] for name in own]))
     trained = sum(member.parameter.numel() for block in found for member in block.members)
     frozen = sum(parameter.numel() for parameter in lab.model.parameters()) - trained
     note = f"{trained:,} values train" + f", and {frozen:,} are frozen" * (frozen > 0)
+    note += f"; {len(drawn)} of {len(every):,} parameters" * (len(drawn) < len(every))
 
     return [
         Chart(
@@ -129,24 +138,30 @@ def blocks(lab: RunView) -> list[Chart]:
 
 def weights(lab: RunView) -> list[Chart]:
     """Weights should move away from their start and then level off. Decay holds them back."""
-    sampled = sample(lab, _weight_stds, "changes")
-    now = _weights(sampled.step, dict(lab.model.named_parameters()))
+    trained = {member.name for block in lab.blocks for member in block.members}
+    own = {n: p for n, p in lab.model.named_parameters() if n in trained and p.numel()}
+    names = matrices(own)  # without the biases, unless nothing else trains
+
+    def stds(step: Step) -> dict[str, float]:
+        return labelled(step, {name: _std_before(step, name) for name in names})
+
+    sampled = sample(lab, stds, "changes")
+    now = labelled(sampled.step, {name: own[name] for name in names})
+    note = sampled.note + estimated(*now.values())
     return [
         by_layer.distributions("Weights", now),
-        by_layer.over_time(lab, "Standard deviation over time", sampled, y="standard deviation"),
+        by_layer.over_time(
+            lab, "Standard deviation over time", sampled, y="standard deviation", note=note
+        ),
     ]
 
 
-def _weights(step: Step, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The weights by layer, without the biases, unless the model has nothing else."""
-    real = {name: one for name, one in parameters.items() if one.numel()}
-    return labelled(step, {name: real[name] for name in matrices(real)})
-
-
-def _weight_stds(step: Step) -> dict[str, float]:
-    """The standard deviation of each layer's weights, before the step."""
-    before = {name: value - step.changes.get(name, 0) for name, value in step.parameters.items()}
-    return {name: moments(values)[1] for name, values in _weights(step, before).items()}
+def _std_before(step: Step, name: str) -> float:
+    """The standard deviation of a weight before the step."""
+    values = by_layer.some_of(step.parameters[name], MAX_MEASURED)
+    if name in step.changes:
+        values = values - by_layer.some_of(step.changes[name], MAX_MEASURED)
+    return moments(values)[1]
 
 
 def update_ratio(lab: RunView) -> list[Chart]:

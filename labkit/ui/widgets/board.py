@@ -10,6 +10,7 @@ import ipywidgets
 from ipywidgets import Widget
 
 from labkit.charts import Chart
+from labkit.journal.sandbox import is_large
 from labkit.journal.view import FRAME_SECONDS, RunControl
 from labkit.ui.widgets.canvas import Canvas
 from labkit.ui.widgets.commands import Commands
@@ -80,6 +81,7 @@ class Board(ipywidgets.VBox):
         self._picture_due = perf_counter() + PICTURE_PERIOD
         self._picture_charts: list[Chart] = []
         self._cell = running_cell()
+        self._status = lab.status  # as last heard
         Board._open.append(self)
         self._subscription = lab.subscribe(self._changed)
         self._close_earlier_runs()
@@ -186,15 +188,22 @@ class Board(ipywidgets.VBox):
         if Board._working:
             return
         self._mark_stale()
+        before, self._status = self._status, self.lab.status
+        for job in self._jobs if before == "idle" != self._status else ():
+            job.postpone()
         jobs = [job for board in Board._open if board.lab is self.lab for job in board._jobs]
-        share = fair_share(job for job in jobs if job.wanted())
-        self._draw(lambda job: job.due(share))
+        # Merely to stop between steps costs a large model a pass over its weights.
+        large = is_large(self.lab)
+        share = fair_share(job for job in jobs if job.wanted()) / (2 if large else 1)
+        # What is slow on a large model waits until the cell that ran `fit` is done.
+        hurried = before == "fitting" and self._status == "idle" and large
+        self._draw(lambda job: job.due(share) and not (hurried and job.slow))
         if self.lab.playing:
             self._wait(None)
             if perf_counter() > self._picture_due:
                 self._picture()
         elif not self._wait(self._settle, FRAME_SECONDS / 2) and self.lab.status != "fitting":
-            self._settle()
+            self._draw(lambda job: not (hurried and job.slow))
 
     def _settle(self) -> None:
         self._draw(lambda job: True)

@@ -1,16 +1,22 @@
 """When to redraw: by the clock, and never so often that watching slows training down."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable
 from time import perf_counter
 
 from labkit.journal.view import FRAME_SECONDS
 
 SHARE = 0.1  # of the kernel's time, for all displays together
+SLOW_SECONDS = 0.05
+IMPORT_SECONDS = 0.5  # the max that a first run is not charged for, if it imported modules
 
 
 class Job:
-    """Something to redraw after the lab has changed: at most once a `period`, while `wanted`."""
+    """Something to redraw after the lab has changed: at most once a `period`, while `wanted`.
+
+    `work` may return False, for "there was nothing new". That says nothing of its cost.
+    """
 
     def __init__(
         self,
@@ -27,21 +33,35 @@ class Job:
         self.stale = True
         self.cost = 0.0  # seconds
         self.started = -math.inf
+        self._earning_since = -math.inf  # from then on, a share of the time pays for the next run
+
+    @property
+    def slow(self) -> bool:
+        return self.cost > SLOW_SECONDS
 
     def run(self) -> None:
-        first = self.started == -math.inf
+        first, modules, result = self.started == -math.inf, len(sys.modules), None
         self.stale, self.started = False, perf_counter()
         try:
-            self.work()
+            result = self.work()
         finally:
             spent = perf_counter() - self.started
-            # The first run pays for imports and caches, and says little about the next.
-            counted = min(spent, self.period * SHARE) if first else spent
-            self.cost = max(counted, (self.cost + counted) / 2)
+            if first and len(sys.modules) > modules:
+                spent = max(min(spent, self.period * SHARE), spent - IMPORT_SECONDS)
+            if result is not False or spent > self.cost:
+                self.cost, self._earning_since = max(spent, (self.cost + spent) / 2), self.started
+
+    def postpone(self) -> None:
+        """Training begins. The rest before it does not pay for a slow frame."""
+        if self.slow:
+            self._earning_since = perf_counter()
 
     def due(self, share: float) -> bool:
+        now = perf_counter()
         # A lab calls about once a period itself, so a call that is a little early counts.
-        return perf_counter() - self.started >= max(0.75 * self.period, self.cost / share)
+        return now - self.started >= 0.75 * self.period and (
+            now - self._earning_since >= self.cost / share
+        )
 
 
 def fair_share(jobs: Iterable[Job]) -> float:

@@ -9,10 +9,12 @@ import ipywidgets
 import traitlets
 
 from labkit.analysis.probes.findings import Finding
+from labkit.journal.sandbox import is_large
 from labkit.journal.view import RunControl
 from labkit.ui.widgets.board import Board, notice, set_shown, styled
 from labkit.ui.widgets.canvas import static
 from labkit.ui.widgets.notebook import describe
+from labkit.ui.widgets.pacing import SHARE
 
 METRICS_SECONDS = 0.5  # numbers that change faster cannot be read
 MAX_EDITS = 100
@@ -136,11 +138,16 @@ class Notices(ipywidgets.HTML):
         super().__init__()
         self.board, self.alerts, self.findings = board, alerts, ""
         self._diagnosed = (0, 0)  # the history's revision and the step, when last asked
+        self._found: Sequence[Finding] | None = None
         if alerts:
-            board.keep_fresh(self._diagnose, period=3.0)
+            self._job = board.keep_fresh(self._diagnose, period=3.0, wanted=self._affordable)
         board.keep_fresh(self._refresh)
 
-    def _diagnose(self) -> None:
+    def _affordable(self) -> bool:
+        """On a large model, not even a lab at rest is diagnosed again after every click."""
+        return not (self._job.slow and is_large(self.board.lab)) or self._job.due(SHARE / 2)
+
+    def _diagnose(self) -> bool:
         lab = self.board.lab
         self._diagnosed = lab.history.revision, lab.iteration
         found = self.alerts(lab) if self.alerts else []
@@ -148,6 +155,8 @@ class Notices(ipywidgets.HTML):
             notice(finding.message, "finding", finding.code) for finding in found[:MAX_FINDINGS]
         )
         self._refresh()  # its own job may have had its turn already
+        earlier, self._found = self._found, found
+        return found is not earlier
 
     def _refresh(self) -> None:
         lab = self.board.lab
