@@ -82,6 +82,14 @@ NOT_FIXED_BY_HIGHER_LR = {
 BEFORE_HIGHER_LR = {
     *("no gradient", "identical units", "vanishing gradients", "unscaled inputs", "generalization")
 }
+# Within a budget these come last, as they run the model again.
+COSTLY = {
+    check_wiring.batch_mixing,
+    check_layers.identical_units,
+    check_layers.vanishing_gradients,
+    check_layers.exploding_gradients,
+    check_learning.generalization,
+}
 # These need no sample, or only its first batch.
 CERTAIN = {"non-finite", "double-softmax", "batch-mixing", "validation-leak", "unscaled-inputs"}
 ALERT_SECONDS = 5.0
@@ -189,7 +197,7 @@ class _Examination:
         read = unread = 0
         with suppress(OutOfTime), sandbox(self.lab, self.budget) as box, np.errstate(all="ignore"):
             case = Case(box, trials and self.budget.seconds == math.inf)
-            for check in CHECKS:
+            for check in CHECKS if case.trials else sorted(CHECKS, key=COSTLY.__contains__):
                 self._run(check, case)
             read, unread = (sum(map(rows_of, part)) for part in (case.sample, case.unread))
             case.trials = True

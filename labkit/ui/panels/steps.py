@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from time import process_time
+from time import perf_counter, process_time
 from typing import Generic, TypeVar
 
 from labkit.engine.step import Step
@@ -33,6 +34,21 @@ def when(lab: RunView, step: Step) -> str:
 def is_training(lab: RunView) -> bool:
     """Whether a slow frame would hold up training."""
     return lab.status != "idle"
+
+
+class Extras:
+    """Counts the time for work that only a lab at rest gets. A live frame costs that much less."""
+
+    seconds = 0.0
+
+    @classmethod
+    @contextmanager
+    def timed(cls, extra: bool) -> Iterator[None]:
+        began = perf_counter()
+        try:
+            yield
+        finally:
+            cls.seconds += (perf_counter() - began) * extra
 
 
 @dataclass(frozen=True)
@@ -119,7 +135,8 @@ class Trail(Generic[T]):
         wanted = self._affordable(lab, max(seconds, self.seconds))
         while wanted:
             try:
-                lab.trace(note, at=wanted)
+                with Extras.timed(not is_training(lab)):
+                    lab.trace(note, at=wanted)
                 break
             except ReplayError:
                 self.replay_failed = True

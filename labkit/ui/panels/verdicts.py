@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from time import process_time
 from typing import NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from labkit.engine.values import align
 from labkit.journal.view import RunView, batches_in, forward_all, heads_of
 from labkit.runtime.objective import Head
 from labkit.ui.panels.panel import NothingToShow
-from labkit.ui.panels.steps import PATIENCE, is_training
+from labkit.ui.panels.steps import PATIENCE, Extras, is_training
 
 T = TypeVar("T")
 MOST_ROWS = 20_000
@@ -125,7 +125,8 @@ def survey(
     """`read(step)` over as much of the data as there is time for, and how much that was."""
     live = is_training(lab)
     limit, rows = min(limit, MOST_ROWS_LIVE) if live else limit, 0
-    deadline = process_time() + (LIVE_SECONDS if live else PATIENCE)
+    began = process_time()
+    deadline = began + (LIVE_SECONDS if live else PATIENCE)
 
     def go_on(batch: Batch) -> bool:
         nonlocal rows
@@ -134,7 +135,13 @@ def survey(
         rows += count_rows(batch.y, batch.x)
         return True
 
-    results = forward_all(lab, itertools.takewhile(go_on, batches_of(lab, data, limit)), read)
+    def batches() -> Iterator[Batch]:
+        for batch in itertools.takewhile(go_on, batches_of(lab, data, limit)):
+            first = rows == count_rows(batch.y, batch.x)
+            with Extras.timed(not (live or first) and process_time() > began + LIVE_SECONDS):
+                yield batch
+
+    results = forward_all(lab, batches(), read)
     if not results:
         raise NothingToShow(f"The {which} data gave no batch.")
     out_of = f" of {len(data):,}" if data.rows is not None and rows < len(data) else ""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from time import perf_counter
 
 from labkit.journal.view import FRAME_SECONDS
+from labkit.ui.panels.steps import Extras
 
 SHARE = 0.1  # of the kernel's time, for all displays together
 SLOW_SECONDS = 0.05
@@ -32,6 +33,7 @@ class Job:
         """Forget what the work has cost so far."""
         self.stale = True
         self.cost = 0.0  # seconds
+        self._live_cost = 0.0  # without the work that only a lab at rest gets
         self.started = -math.inf
         self._earning_since = -math.inf  # from then on, a share of the time pays for the next run
 
@@ -42,6 +44,7 @@ class Job:
     def run(self) -> None:
         first, modules, result = self.started == -math.inf, len(sys.modules), None
         self.stale, self.started = False, perf_counter()
+        extras = Extras.seconds
         try:
             result = self.work()
         finally:
@@ -50,9 +53,12 @@ class Job:
                 spent = max(min(spent, self.period * SHARE), spent - IMPORT_SECONDS)
             if result is not False or spent > self.cost:
                 self.cost, self._earning_since = max(spent, (self.cost + spent) / 2), self.started
+                live = max(0, spent - (Extras.seconds - extras))
+                self._live_cost = max(live, (self._live_cost + live) / 2)
 
     def postpone(self) -> None:
         """Training begins. The rest before it does not pay for a slow frame."""
+        self.cost = self._live_cost
         if self.slow:
             self._earning_since = perf_counter()
 

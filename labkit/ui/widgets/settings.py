@@ -137,6 +137,8 @@ class Settings(ipywidgets.HBox):
         self._weights: dict[str, Control] = {}
         self._weights_for: object = None
         self._earlier: dict[str, dict[str, Updater]] = {}  # updaters to come back to
+        # It may take a peek, whose cost must not hold back the controls.
+        board.keep_fresh(self._find_outputs, wanted=self._has_new_loss)
         board.keep_fresh(self._refresh)
 
     def _make(self, name: str) -> Control:
@@ -155,11 +157,17 @@ class Settings(ipywidgets.HBox):
         read, write = partial(_coefficient, kind), partial(_set_coefficient, kind)
         return choice(label, COEFFICIENTS, read, write)
 
-    def _refresh(self) -> None:
+    def _has_new_loss(self) -> bool:
         lab = self.board.lab
-        if self._weighted and self._weights_for != (id(lab), id(lab.settings["loss"])):
-            self._weights_for = (id(lab), id(lab.settings["loss"]))
-            self._offer_weights(_outputs(lab))
+        return self._weighted and self._weights_for != (id(lab), id(lab.settings["loss"]))
+
+    def _find_outputs(self) -> None:
+        lab = self.board.lab
+        self._weights_for = (id(lab), id(lab.settings["loss"]))
+        self._offer_weights(_outputs(lab))
+        self._refresh()
+
+    def _refresh(self) -> None:
         controls = [*self.controls.values(), *self._weights.values()]
         for control in controls:
             control.refresh()
