@@ -11,6 +11,7 @@ from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
+from torch import nn
 
 from labkit.analysis.probes import (
     check_balance,
@@ -77,10 +78,6 @@ NOT_FIXED_BY_HIGHER_LR = {
     "identical-units",
     "vanishing-gradients",
     "unscaled-inputs",
-}
-# The checks that can find one of those.
-BEFORE_HIGHER_LR = {
-    *("no gradient", "identical units", "vanishing gradients", "unscaled inputs", "generalization")
 }
 # Within a budget these come last, as they run the model again.
 COSTLY = {
@@ -239,10 +236,13 @@ class _Examination:
     def _established(self, on_few_rows: bool) -> list[Finding]:
         """The findings that more time could not overturn. The others are noted as suspected."""
         findings, unfinished = [], self._unfinished()
+        causes = {code.replace("-", " ") for code in NOT_FIXED_BY_HIGHER_LR}
+        if any(isinstance(module, nn.RNNBase) for module in self.lab.model.modules()):
+            causes.add("generalization")  # it finds gradients that vanish through time
         for name, found in self.found.items():
             for finding in found:
                 untried = finding.code.startswith("lr-") and name in unfinished
-                untried |= finding.code == "lr-too-low" and bool(unfinished & BEFORE_HIGHER_LR)
+                untried |= finding.code == "lr-too-low" and bool(unfinished & causes)
                 if untried or (on_few_rows and not (finding._certain or finding.code in CERTAIN)):
                     self.skipped[name] = f"Suspected, with no time to make sure: {finding.message}"
                 else:
