@@ -8,6 +8,7 @@ from torch import nn
 from labkit.charts import Line
 from labkit.panels import PANELS
 from labkit.ui.panels.by_layer import MAX_LAYERS, MAX_VALUES, some_values
+from labkit.ui.widgets.frames import encode
 from tests.panels import labs
 
 
@@ -29,6 +30,18 @@ def test_a_large_weight_is_sampled_steadily_and_a_frozen_one_is_left_out():
     assert all(np.array_equal(a.x, b.x) for a, b in zip(now.marks, again.marks))
     line = next(mark for mark in over_time.marks if isinstance(mark, Line))
     assert line.y[0] == pytest.approx(model[1].weight.std().item(), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "name", ["gradients", "clipping", "sizes", "updater_state", "weights", "update_ratio"]
+)
+def test_a_lazy_step_gives_the_same_charts(monkeypatch, name):
+    def frame():
+        return encode(PANELS[name](labs.trained(labs.pictures, steps=3)))
+
+    eager = frame()
+    monkeypatch.setattr("labkit.runtime.parts.LARGE_BYTES", 0)
+    assert frame() == eager
 
 
 def test_a_small_model_is_not_said_to_be_sampled():

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from labkit.engine.step import Step
+from labkit.engine.step import Step, glance
 
 SATURATED = 0.97  # of a tanh's range; its slope there is under 0.06
 
@@ -171,7 +171,7 @@ def matrices(tensors: Mapping[str, Tensor]) -> list[str]:
 def update_ratios(step: Step) -> dict[str, float]:
     """For each weight, the norm of its true change in a whole step over its norm before."""
     ratios = {}
-    changes, parameters = step.changes, step.parameters
+    changes, parameters = glance(step, "changes"), glance(step, "parameters")
     for name in matrices(changes):
         size = norm(parameters[name].detach() - changes[name])
         ratios[name] = norm(changes[name]) / size if size else math.nan

@@ -13,7 +13,7 @@ from torch import Tensor
 from labkit.analysis.probes import layers
 from labkit.charts import Bars, Chart, Points, Rule
 from labkit.charts.marks import Mark
-from labkit.engine.step import Step
+from labkit.engine.step import Step, glance
 from labkit.journal.view import RunView
 from labkit.ui.panels import by_layer
 from labkit.ui.panels.forward import NO_LAYERS
@@ -35,13 +35,15 @@ def gradients(lab: RunView) -> list[Chart]:
     note = f"{when(lab, step)}: {math.hypot(*sampled.now.values()):.3g} in all{_zeros(sampled.now)}"
     return [
         by_layer.per_layer("Gradient by layer", {"": sampled.now}, x="norm", note=note),
-        by_layer.distributions("Gradient sizes", grouped(step, step.gradients), sizes=True),
+        by_layer.distributions(
+            "Gradient sizes", grouped(step, glance(step, "gradients")), sizes=True
+        ),
         by_layer.over_time(lab, "Gradient over time", sampled, y="norm", log=True),
     ]
 
 
 def _gradient_norms(step: Step) -> dict[str, float]:
-    return layer_norms(step, step.gradients)
+    return layer_norms(step, glance(step, "gradients"))
 
 
 def activation_gradients(lab: RunView) -> list[Chart]:
@@ -112,14 +114,14 @@ def clipping(lab: RunView) -> list[Chart]:
 
     step = sampled.step
     series = {
-        "before": layer_norms(step, step.gradients),
-        "after": layer_norms(step, step.clipped),
+        "before": _gradient_norms(step),
+        "after": layer_norms(step, glance(step, "clipped")),
     }
     return [norms, often, by_layer.per_layer("By layer", series, x="norm", note=when(lab, step))]
 
 
 def _clipping(step: Step) -> Clipping:
-    before, after = step.gradients, step.clipped
+    before, after = glance(step, "gradients"), glance(step, "clipped")
     same = all(name in after and torch.equal(after[name], one) for name, one in before.items())
     size = total_norm(before)
     return Clipping(size, size if same else total_norm(after), not (same or math.isnan(size)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from labkit.analysis.probes.layers import layer_of, matrices, norm, update_ratios
 from labkit.charts import Bars, Chart, Rule, Zone
-from labkit.engine.step import Step
+from labkit.engine.step import Step, glance
 from labkit.journal.view import RunView
 from labkit.ui.panels import by_layer
 from labkit.ui.panels.backward import grouped, layer_norms, total_norm
@@ -47,11 +47,12 @@ def _part_norms(step: Step) -> dict[str, dict[str, float]]:
             norms[layer_of(name)] = math.hypot(size, norms.get(layer_of(name), 0))
         return labelled(step, norms)
 
+    clipped, updates = glance(step, "clipped"), glance(step, "updates")
     parts = {
-        "gradient": layer_norms(step, step.clipped),
-        "penalty": added(step.regularized, step.clipped),
-        "update": layer_norms(step, step.updates),
-        "decay": added(step.decayed, step.updates),
+        "gradient": layer_norms(step, clipped),
+        "penalty": added(glance(step, "regularized"), clipped),
+        "update": layer_norms(step, updates),
+        "decay": added(glance(step, "decayed"), updates),
     }
     always = ("gradient", "update")
     return {part: norms for part, norms in parts.items() if part in always or any(norms.values())}
@@ -75,7 +76,7 @@ def updater_state(lab: RunView) -> list[Chart]:
 def _states(step: Step) -> dict[str, dict[str, Tensor]]:
     """By the name of the state, and then by parameter. Counters are left out."""
     states: dict[str, dict[str, Tensor]] = {}
-    for parameter, state in step.updater_state.items():
+    for parameter, state in glance(step, "updater_state").items():
         for name, value in state.items():
             if isinstance(value, Tensor) and name not in ("t", "step"):
                 states.setdefault(name, {})[parameter] = value
@@ -85,7 +86,7 @@ def _states(step: Step) -> dict[str, dict[str, Tensor]]:
 def _state_sizes(step: Step) -> dict[str, float]:
     return {
         name: total_norm(tensors) / math.sqrt(sum(one.numel() for one in tensors.values()) or 1)
-        for name, tensors in (_states(step) | {"gradient": step.regularized}).items()
+        for name, tensors in (_states(step) | {"gradient": glance(step, "regularized")}).items()
     }
 
 
@@ -143,7 +144,8 @@ def weights(lab: RunView) -> list[Chart]:
     names = matrices(own)  # without the biases, unless nothing else trains
 
     def stds(step: Step) -> dict[str, float]:
-        return labelled(step, {name: _std_before(step, name) for name in names})
+        after, changes = glance(step, "parameters"), glance(step, "changes")
+        return labelled(step, {n: _std_before(after[n], changes.get(n)) for n in names})
 
     sampled = sample(lab, stds, "changes")
     now = labelled(sampled.step, {name: own[name] for name in names})
@@ -156,11 +158,11 @@ def weights(lab: RunView) -> list[Chart]:
     ]
 
 
-def _std_before(step: Step, name: str) -> float:
+def _std_before(after: Tensor, change: Tensor | None) -> float:
     """The standard deviation of a weight before the step."""
-    values = by_layer.some_of(step.parameters[name], MAX_MEASURED)
-    if name in step.changes:
-        values = values - by_layer.some_of(step.changes[name], MAX_MEASURED)
+    values = by_layer.some_of(after, MAX_MEASURED)
+    if change is not None:
+        values = values - by_layer.some_of(change, MAX_MEASURED)
     return moments(values)[1]
 
 
