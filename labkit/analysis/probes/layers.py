@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from labkit.engine.step import Step
+from labkit.engine.step import Step, glance
 
 SATURATED = 0.97  # of a tanh's range; its slope there is under 0.06
 
@@ -139,6 +139,8 @@ def norm(tensor: Tensor) -> float:
     if tensor.dtype == torch.float32:
         if 1e-12 < (size := torch.linalg.vector_norm(tensor).item()) < 1e15:
             return float(size)
+    if not tensor.any():
+        return 0.0
     wide = torch.complex128 if tensor.is_complex() else torch.float64
     return float(torch.linalg.vector_norm(tensor.cpu().to(wide)))
 
@@ -169,7 +171,8 @@ def matrices(tensors: Mapping[str, Tensor]) -> list[str]:
 def update_ratios(step: Step) -> dict[str, float]:
     """For each weight, the norm of its true change in a whole step over its norm before."""
     ratios = {}
-    for name in matrices(step.changes):
-        size = norm(step.parameters[name].detach() - step.changes[name])
-        ratios[name] = norm(step.changes[name]) / size if size else math.nan
+    changes, parameters = glance(step, "changes"), glance(step, "parameters")
+    for name in matrices(changes):
+        size = norm(parameters[name].detach() - changes[name])
+        ratios[name] = norm(changes[name]) / size if size else math.nan
     return ratios
