@@ -1,4 +1,4 @@
-"""Every public name of labkit 0.1.0 (commit 38d4815) is still offered, and takes the same calls.
+"""Every public name of every release is still offered, and takes the same calls.
 
 `released_surface.txt` has a line for each name, with its parameters. Running this file prints
 those lines for the labkit that is first on PYTHONPATH. Lines may be added, and never changed.

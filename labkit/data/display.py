@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-MOST_ROWS = 40
+MAX_ROWS = 40
 CELL = "text-align:left;padding:2px 14px 2px 4px;font-variant-numeric:tabular-nums"
 
 
@@ -44,10 +44,10 @@ class Table:
 
     def _cells(self) -> list[list[str]]:
         rows = [[text(cell) for cell in row] for row in self.rows]
-        if len(rows) <= MOST_ROWS:
+        if len(rows) <= MAX_ROWS:
             return rows
-        gap = [f"({len(rows) - MOST_ROWS} more)"] + [""] * (len(self.columns) - 1)
-        return [*rows[: MOST_ROWS - 5], gap, *rows[-5:]]
+        gap = [f"({len(rows) - MAX_ROWS} more)"] + [""] * (len(self.columns) - 1)
+        return [*rows[: MAX_ROWS - 5], gap, *rows[-5:]]
 
 
 def text(value: Any) -> str:

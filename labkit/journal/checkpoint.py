@@ -21,7 +21,7 @@ from labkit.journal.run import Run
 from labkit.journal.snapshots import Snapshot, Snapshots, least_useful, size_of
 from labkit.runtime.copies import equal
 from labkit.runtime.given_gradients import Given
-from labkit.runtime.model_tensors import digest
+from labkit.runtime.model_tensors import digest, has_digest
 from labkit.runtime.objects import Entries
 from labkit.runtime.settings import Settings
 from labkit.runtime.state import EVERYTHING, LARGE_PARTS, State, TrainState
@@ -77,7 +77,9 @@ def save(run: Run, path: str | os.PathLike[str], frozen: bool) -> None:
         return [event.iteration, event.label, event.kind, encoder.encode(payload, "edits")]
 
     own, trained = state.tensors.parameters, state.parts.layout.members
-    unchanged = [n for n in own if n not in trained and state.pristine.get(n) == state.digests[n]]
+    unchanged = [
+        n for n in own if n not in trained and has_digest(own[n], state.pristine.get(n, -1))
+    ]
     present["parameters"] = {name: parameter.detach() for name, parameter in own.items()}
     absent = {} if frozen else {name: present["parameters"].pop(name) for name in unchanged}
     changing = state.objects.by_owner(state.objects.initial)

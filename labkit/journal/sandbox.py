@@ -44,7 +44,7 @@ class OutOfTime(BaseException):
 
 
 class Budget:
-    """The time that a probe has, and the min that each kind of work has taken so far.
+    """The time that a probe has, and the shortest that each kind of work has taken so far.
 
     `tick` is called before each piece of work, to show progress.
     """

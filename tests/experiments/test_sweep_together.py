@@ -333,7 +333,7 @@ def test_a_run_that_diverged_before_an_interrupt_is_still_marked():
 
 @pytest.mark.parametrize(("runs", "rows", "ways"), [(9, 8, "one of 3 runs"), (2, 45, "too large")])
 def test_groups_keep_to_their_memory(runs, rows, ways, monkeypatch):
-    monkeypatch.setattr("labkit.analysis.sweeps.grouping.MOST_BYTES", 9500)
+    monkeypatch.setattr("labkit.analysis.sweeps.grouping.MAX_BYTES", 9500)
 
     def make(seed):
         return build(seed, data=lambda seed: lk.Data(X, Y, batch_size=rows))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
+from safetensors import safe_open
 from torch import nn
 
 import labkit as lk
@@ -166,6 +167,17 @@ def test_an_optimizers_state_is_loaded_to_where_torch_keeps_it(device, fused, tm
     fitted(lab, 2).save(tmp_path / "run")
     loaded.load(tmp_path / "run")
     assert places(loaded) == places(lab)
+
+
+def test_a_frozen_layer_is_still_left_out_of_a_file_after_a_move(device, tmp_path):
+    lab = fitted(with_frozen_layer("cpu"), 2)
+    lab.set(device=device)
+    fitted(lab, 2).save(tmp_path / "run", frozen=False)
+    with safe_open(tmp_path / "run", "pt") as file:
+        stored = {name.rpartition("/")[2] for name in file.keys() if "/parameters/" in name}
+    assert stored == {name for name, p in lab.model.named_parameters() if p.requires_grad}
+    (resumed := with_frozen_layer(device)).load(tmp_path / "run")
+    assert_weights(fitted(resumed, 2).model, fitted(lab, 2).model)
 
 
 def test_a_stages_state_is_loaded_onto_the_device(device, tmp_path):

@@ -162,8 +162,8 @@ class Trial:
 
     iterations: list[int] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
-    peak: float = -math.inf  # the max of the steps' own losses
-    rate: float = 0.0  # the max learning rate
+    peak: float = -math.inf  # the highest of the steps' own losses
+    rate: float = 0.0  # the highest learning rate
     ratios: dict[str, float] = field(default_factory=dict)  # of each last update to its weight
     norms: dict[str, float] = field(default_factory=dict)  # of the weights at the end
     from_zero: dict[str, Tensor] = field(default_factory=dict)  # those that began as zeros

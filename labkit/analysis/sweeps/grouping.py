@@ -24,9 +24,9 @@ from labkit.runtime.metric_objects import is_stateful
 from labkit.runtime.model_tensors import ModelTensors, copy_model, with_gradients
 from labkit.runtime.torch_optimizer import TorchOptimizer
 
-MOST_RUNS = 128  # in one group
-MOST_BYTES = 2**28  # for one step of a group
-FEWEST_PLACES = 4  # with room for fewer runs, the arithmetic is all of the cost
+MAX_RUNS = 128  # in one group
+MAX_BYTES = 2**28  # for one step of a group
+MIN_PLACES = 4  # with room for fewer runs, the arithmetic is all of the cost
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _SHARED = (
     "architecture (the same layers, attributes and functions)",
@@ -61,8 +61,8 @@ def form_groups(trials: Sequence[Trial]) -> list[list[Trial]]:
             first = next(n for n in range(len(_SHARED)) if starts[keys[trial][: n + 1]] == 1)
             trial.why = f"No other run that could join it has its {_SHARED[first]}."
     for members in (members for members in alike.values() if len(members) > 1):
-        room = min(MOST_RUNS, MOST_BYTES // _step_bytes(members[0].lab))
-        if room < FEWEST_PLACES:
+        room = min(MAX_RUNS, MAX_BYTES // _step_bytes(members[0].lab))
+        if room < MIN_PLACES:
             for trial in members:
                 trial.why = "Its model or its batch is too large for a group to save any time."
         else:
@@ -177,7 +177,7 @@ def _step_bytes(lab: RunView) -> int:
     state, data = lab._run.state, lab.data
     assert data is not None and state.cursor.batch_size is not None
     weights = 4 * sum(tensor.nbytes for tensor in leaves(state.tensors.tensors()))
-    if FEWEST_PLACES * weights > MOST_BYTES:
+    if MIN_PLACES * weights > MAX_BYTES:
         return weights
     kept: list[int] = []
     counting = torch.autograd.graph.saved_tensors_hooks(

@@ -14,10 +14,10 @@ from labkit.charts.colors import SERIES
 from labkit.charts.marks import Mark
 from labkit.charts.recipes import spans_decades
 
-MOST_COLORED = len(SERIES) - 2  # settings with a colour and a name; the others are grey
-MOST_CELLS = 12  # along a side of a heat map of numbers; more are drawn as points
-MOST_DOTS = 12
-MOST_POINTS = 200  # of a grey curve
+MAX_COLORED = len(SERIES) - 2  # settings with a colour and a name; the others are grey
+MAX_CELLS = 12  # along a side of a heat map of numbers; more are drawn as points
+MAX_DOTS = 12
+MAX_POINTS = 200  # of a grey curve
 
 
 def curves(trials: Sequence[Trial], column: str, ranking: Ranking) -> Chart:
@@ -25,22 +25,22 @@ def curves(trials: Sequence[Trial], column: str, ranking: Ranking) -> Chart:
     settings, telling = over_seeds(trials), varied(trials)
     drawn = {n: rows for n, runs in enumerate(settings) if len(rows := _curves_of(runs, column))}
     named = list(drawn)
-    crowded = len(settings) > MOST_COLORED
+    crowded = len(settings) > MAX_COLORED
     if crowded:
         scores = {n: ranking.sign * _mean(settings[n], ranking.name) for n in named}
-        named = sorted(named, key=lambda n: np.nan_to_num(scores[n], nan=math.inf))[:MOST_COLORED]
+        named = sorted(named, key=lambda n: np.nan_to_num(scores[n], nan=math.inf))[:MAX_COLORED]
 
     marks: list[Mark] = []
     for number in drawn.keys() - set(named):
         mean = drawn[number].mean(0)
-        shown = np.unique(np.linspace(0, len(mean) - 1, MOST_POINTS).astype(int))
+        shown = np.unique(np.linspace(0, len(mean) - 1, MAX_POINTS).astype(int))
         marks.append(Line(shown + 1, mean[shown], color="gray", opacity=0.3, width=1, gaps=True))
     for rank, number in enumerate(named):
         rows, color = drawn[number], rank if crowded else number
         epochs, label = np.arange(rows.shape[1]) + 1, settings[number][0].describe(telling)
         if len(rows) > 1:
             marks.append(Band(epochs, rows.min(0), rows.max(0), color=color))
-        dots = len(epochs) <= MOST_DOTS
+        dots = len(epochs) <= MAX_DOTS
         marks.append(Line(epochs, rows.mean(0), color=color, label=label, dots=dots))
 
     notes = ["Mean and range over seeds."] * any(len(rows) > 1 for rows in drawn.values())
@@ -71,7 +71,7 @@ def heat_map(trials: Sequence[Trial], x: str, y: str, column: str) -> Chart:
     limits = _limits(list(means.values()))
 
     numbers = all(isinstance(trial.settings[name], Real) for trial in trials for name in (x, y))
-    if numbers and max(len(across), len(down)) > MOST_CELLS:  # as after a random search
+    if numbers and max(len(across), len(down)) > MAX_CELLS:  # as after a random search
         xs, ys = (np.array([r[0].settings[n] for r in results.values()], float) for n in (x, y))
         values = np.array(list(means.values()))
         good, names = np.isfinite(values), [r[0].describe((x, y)) for r in results.values()]

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-MOST_ROWS_SHOWN = 10
-MOST_REASONS_SHOWN = 6
+MAX_ROWS_SHOWN = 10
+MAX_REASONS_SHOWN = 6
 
 
 class Sweep:
@@ -176,7 +176,7 @@ class Sweep:
     def _repr_html_(self) -> str:
         heading, *lines = map(escape, self._report())
         order = [self._trials.index(trial) for trial in self._ranked()]
-        table = self.table.iloc[order[:MOST_ROWS_SHOWN], :-2]  # the lines above give the reasons
+        table = self.table.iloc[order[:MAX_ROWS_SHOWN], :-2]  # the lines above give the reasons
         rest = len(order) - len(table)
         more = f"<small>Best first; {rest} more in <code>.table</code>.</small>" if rest else ""
         cells = table.to_html(float_format="{:.3g}".format, na_rep="", border=0)
@@ -196,7 +196,7 @@ class Sweep:
             _describe_error(t.error) for t in trials if t.error and t.status == FAILED
         )
         errors = [f"{_runs(n)} failed. {error.splitlines()[0]}" for error, n in failures.items()]
-        return lines + alone[:MOST_REASONS_SHOWN] + errors[:MOST_REASONS_SHOWN]
+        return lines + alone[:MAX_REASONS_SHOWN] + errors[:MAX_REASONS_SHOWN]
 
     def _statuses(self) -> str:
         counts = Counter(trial.status for trial in self._trials)

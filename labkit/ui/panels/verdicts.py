@@ -23,8 +23,8 @@ from labkit.ui.panels.panel import NothingToShow
 from labkit.ui.panels.steps import PATIENCE, Extras, is_training
 
 T = TypeVar("T")
-MOST_ROWS = 20_000
-MOST_ROWS_LIVE = 512
+MAX_ROWS = 20_000
+MAX_ROWS_LIVE = 512
 LIVE_SECONDS = 0.05
 SMALL_ROW = 256  # values; rows up to this size are evaluated hundreds at a time
 
@@ -101,7 +101,7 @@ def some_rows(data: Data, limit: int) -> Data:
     part = data.take(torch.randperm(len(data), generator=torch.Generator().manual_seed(0))[:limit])
     inputs = list(leaves(part.x))
     if inputs and all(x.is_floating_point() and x[0].numel() <= SMALL_ROW for x in inputs):
-        part.batch_size = max(part.batch_size or 1, MOST_ROWS_LIVE)
+        part.batch_size = max(part.batch_size or 1, MAX_ROWS_LIVE)
     return part
 
 
@@ -120,11 +120,11 @@ def pieces_of(lab: RunView, batch: Batch) -> Iterable[Batch]:
 
 
 def survey(
-    lab: RunView, data: Data, which: str, read: Callable[[Step], T], limit: int = MOST_ROWS
+    lab: RunView, data: Data, which: str, read: Callable[[Step], T], limit: int = MAX_ROWS
 ) -> tuple[list[T], str]:
     """`read(step)` over as much of the data as there is time for, and how much that was."""
     live = is_training(lab)
-    limit, rows = min(limit, MOST_ROWS_LIVE) if live else limit, 0
+    limit, rows = min(limit, MAX_ROWS_LIVE) if live else limit, 0
     began = process_time()
     deadline = began + (LIVE_SECONDS if live else PATIENCE)
 

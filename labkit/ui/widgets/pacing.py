@@ -10,7 +10,7 @@ from labkit.ui.panels.steps import Extras
 
 SHARE = 0.1  # of the kernel's time, for all displays together
 SLOW_SECONDS = 0.05
-IMPORT_SECONDS = 0.5  # the max that a first run is not charged for, if it imported modules
+IMPORT_SECONDS = 0.5  # a first run that imported modules is not charged for up to this much
 
 
 class Job:
