@@ -60,10 +60,9 @@ class Replay:
 
     def snapshot(self, needed: bool = False) -> None:
         state, journal = self.state, self.journal
-        journal.stride = (
-            SHORT_STRIDE if state.parts.is_large or state.parts.freezes_much else STRIDE
-        )
-        journal.next_due = max(journal.next_due, state.iteration + journal.stride)
+        stride = SHORT_STRIDE if state.parts.is_large or state.parts.freezes_much else STRIDE
+        latest = max(journal.next_due - journal.stride, state.iteration)
+        journal.stride, journal.next_due = stride, latest + stride
         if state.cursor.replayable and (journal.snapshots.budget or journal.snapshots.spills):
             journal.snapshots.check_disk()
             # A thorough look at a frozen backbone costs as much as a step.

@@ -107,6 +107,8 @@ class Run:
                         self.flush()
                         state.stamp()
                         state.objects.look()
+                        if state.parts.is_large and self.open is None:
+                            state.parts.release_buffers()
             finally:
                 self.busy = False
             if (trouble := self.journal.snapshots.trouble) is not None:

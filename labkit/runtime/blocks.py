@@ -13,6 +13,7 @@ from labkit.runtime.flat import Flat, Member, working_dtype
 from labkit.runtime.kernels import fastest
 
 MemberState = dict[str, Any]  # tensors and the count "t"; a torch optimizer may keep anything
+PIECE = 2**17  # values, few enough to stay in a processor's cache
 
 
 class Block:
@@ -29,6 +30,7 @@ class Block:
         self.counts = dict.fromkeys((member.name for member in members), 0)
         self.state: dict[str, Tensor] = {}
         self.state_range = range(0)
+        self.in_pieces = False  # the updates can then take the place of the gradients
         self._rule = fastest(updater.rule)
         self._negates = isinstance(updater, Elementwise) and updater._maximizes
         self._member_views: dict[str, dict[str, Tensor]] = {}
@@ -62,15 +64,23 @@ class Block:
     def _run(
         self, start: int, stop: int, t: int, gradients: Flat, updates: Flat, options: Options
     ) -> None:
-        source = gradients.buffers[self.buffer]
+        source, target = gradients.buffers[self.buffer], updates.buffers[self.buffer]
+        if self.in_pieces:
+            scratch = self.empty(PIECE)
+            for at in range(start, stop, PIECE):
+                state = self._state_from(at, scratch[: stop - at])
+                self.follow_rule(source[at : at + len(state.out)], state, t, options)
+                target[at : at + len(state.out)] = state.out
+            return
         key = (id(source), start, stop)
         if key not in self._views:
-            own = slice(start - self.range.start, stop - self.range.start)
-            tensors = {name: flat[own] for name, flat in self.state.items()}
-            out = updates.buffers[self.buffer][start:stop]
-            self._views[key] = source[start:stop], State(**tensors, out=out)
+            self._views[key] = source[start:stop], self._state_from(start, target[start:stop])
         gradient, state = self._views[key]
         self.follow_rule(gradient, state, t, options)
+
+    def _state_from(self, start: int, out: Tensor) -> State:
+        own = slice(start - self.range.start, start - self.range.start + len(out))
+        return State(**{name: flat[own] for name, flat in self.state.items()}, out=out)
 
     def follow_rule(self, gradient: Tensor, state: State, t: int, options: Options) -> None:
         """Leave update number `t` in `state.out`."""

@@ -99,6 +99,8 @@ class Executor:
         state, copy = self.state, {}
         if not (inspected or "objects" in copied):
             self._copies = 0
+        if inspected and plan.parts.is_large:
+            plan.parts.release_buffers()
         if copied or inspected:
             self._copies += 1  # copies 1, 2, 4, 8, ... compare large values in full
             # The updater state of a large model is copied later, and only if that is needed.
@@ -165,7 +167,7 @@ class Executor:
         ended = has(step, "inputs") and open.plan.advance(state.cursor)
         state.pending.append(report)
         state.iteration += 1
-        if parts.is_large:
+        if parts.is_large and open.inspection is not None:
             parts.release_buffers()
         return ended
 

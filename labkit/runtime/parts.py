@@ -15,7 +15,7 @@ from labkit.engine.parts import ByName
 from labkit.engine.patterns import choose, listing
 from labkit.engine.schedules import value_at
 from labkit.engine.step import Change, Details, Step
-from labkit.engine.updater import Options, Updater
+from labkit.engine.updater import Elementwise, Options, Updater
 from labkit.runtime.averages import Averages
 from labkit.runtime.explain import Explainer
 from labkit.runtime.flat import Flat
@@ -87,6 +87,8 @@ class Parts:
         trained = sum(member.parameter.nbytes for member in self.layout.members.values())
         frozen = sum(p.nbytes for n, p in self.parameters.items() if n not in self.layout.members)
         self.is_large, self.freezes_much = trained > LARGE_BYTES, frozen > LARGE_BYTES / 4
+        for block in self.layout.blocks if self.is_large else ():
+            block.in_pieces = isinstance(block.updater, Elementwise) and block.device.type == "cpu"
         self.loans: Loans = Loans() if old is None else old.loans
         self.regularization = Regularization(
             settings.regularization, self.layout, self.aliases, self.zero
@@ -154,7 +156,13 @@ class Parts:
 
     def update(self, step: Step, gradients: ByName) -> Flat:
         gradients = self._as_flat("regularized", gradients)
-        updates = self.layout.buffer("updates", gradients.names)
+        if self._is_unread(step) and all(block.in_pieces for block in self.layout.blocks):
+            updates = gradients
+            for field in ("gradients", "clipped", "regularized"):
+                if getattr(step, field, None) is updates:
+                    delattr(step, field)  # or the report of a failure would show them
+        else:
+            updates = self.layout.buffer("updates", gradients.names)
         for block in self.layout.blocks:
             block.update(gradients, updates, self.options(block.updater, step))
         return updates
@@ -193,7 +201,7 @@ class Parts:
         return value if type(value) is Flat else self.layout.adopt(field, value, self.parameters)
 
     def release_buffers(self) -> None:
-        """A large model's flat buffers last for one step, and so take no memory during backward."""
+        """A large model's flat buffers last for one call, or go with a step that is inspected."""
         self.layout.release_buffers()
         self.regularization.forget_views()
 

@@ -8,7 +8,17 @@ from torch import nn
 
 import labkit as lk
 from labkit.data.trees import leaves
-from tests.helpers import STAGES, assert_same_run, fitted, network, plain_lab, points, seeded
+from tests.helpers import (
+    STAGES,
+    assert_same_run,
+    assert_weights,
+    fitted,
+    network,
+    plain_lab,
+    points,
+    seeded,
+    train_by_hand,
+)
 
 EVERYTHING = {
     "updater": lk.Adam(0.05),
@@ -145,3 +155,42 @@ def test_a_frozen_backbone_is_never_copied(monkeypatch):
     lab.rewind(27)
     assert sum(tensor.nbytes for tensor in leaves(steps[0].parameters)) == size
     assert (held_bytes() - start) / size < 0.5
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Adagrad", "Adadelta", "RMSprop"])
+def test_an_update_in_pieces_is_that_of_torch_whether_watched_or_not(name, threads, monkeypatch):
+    monkeypatch.setattr("labkit.runtime.parts.LARGE_BYTES", 0)
+    monkeypatch.setattr("labkit.runtime.blocks.PIECE", 40_001)
+
+    def wide():
+        return seeded(lambda: nn.Sequential(nn.Linear(4, 12_000), nn.Linear(12_000, 3)).double())
+
+    (x, y), model, before = points(), wide(), torch.get_num_threads()
+    data = lk.Data(x.double(), y, batch_size=len(x), shuffle=False)
+    updater, optimizer = getattr(lk, name)(1e-4), getattr(torch.optim, name)
+    labs = [lk.Lab(wide(), data, loss="crossentropy", updater=updater) for _ in range(2)]
+    torch.set_num_threads(threads)
+    try:
+        train_by_hand(model, optimizer(model.parameters(), 1e-4), [(x.double(), y)] * 3)
+        fitted(labs[0], 3)
+        for _ in range(3):
+            labs[1].step()
+    finally:
+        torch.set_num_threads(before)
+    assert_weights(labs[0].model, model, 1e-9)
+    assert_same_run(*labs)
+
+
+def test_a_bad_update_is_not_blamed_on_the_gradient_that_it_replaced(monkeypatch):
+    monkeypatch.setattr("labkit.runtime.parts.LARGE_BYTES", 0)
+    x = torch.tensor([[0.0, 1.0]])  # with no eps, a gradient of 0 gives 0 / 0
+    settings = {"loss": "mse", "updater": lk.RMSprop(eps=0), "snapshot_bytes": 0}
+    with pytest.raises(lk.NonFiniteError) as caught:
+        fitted(lk.Lab(nn.Linear(2, 1), lk.Data(x, torch.ones(1)), **settings), 1)
+    assert caught.value.stage == "update"
+
+
+def test_a_large_model_has_close_snapshots_from_the_start(monkeypatch):
+    monkeypatch.setattr("labkit.runtime.parts.LARGE_BYTES", 0)
+    assert fitted(plain_lab(), 60).history.landmarks == [0, 24, 48]
