@@ -4,7 +4,6 @@ Needs `pip install ".[pretrained]"`. Each measure runs in a process of its own, 
 its own. Name some to run only those: `python -m tests.benchmarks.size memory:distilgpt2 lora`.
 """
 
-import asyncio
 import json
 import resource
 import statistics
@@ -18,6 +17,8 @@ import torch
 from torch import nn
 
 import labkit as lk
+from tests.benchmarks import dashboard as watching
+from tests.browser.jupyter import Notebook, Server, open_browser
 
 ROWS, TOKENS, LR = 4, 64, 5e-5
 MODELS = ("distilbert", "distilgpt2")
@@ -104,15 +105,17 @@ def memory(name):
 
 
 def speed(name, kind="whole"):
-    """Turns of 24 steps, so that each of labkit's has one snapshot in it."""
-    lab, train, ratios = lab_of(name, kind), hand_loop(name, kind), []
+    """A step of the hand loop goes before each of labkit's, so that both meet the same noise."""
+    lab, train, hand = lab_of(name, kind), hand_loop(name, kind), []
     lab.fit(steps=1, progress=False), train(1)
-    for _ in range(2):
-        hand = seconds(train, 12)
-        ours = seconds(lab.fit, steps=24, progress=False)
-        hand += seconds(train, 12)
-        ratios.append(ours / hand)
-    return {"hand s a step": hand / 24, "labkit / hand": statistics.mean(ratios)}
+
+    def in_turn(own=lab._run.step, **options):
+        hand.append(seconds(train, 1))
+        return own(**options)
+
+    lab._run.step = in_turn
+    both = seconds(lab.fit, steps=24, progress=False)  # with one snapshot
+    return {"hand s a step": statistics.mean(hand), "labkit / hand": both / sum(hand) - 1}
 
 
 def rewind(name):
@@ -149,21 +152,22 @@ def diagnose(name):
 
 
 def dashboard(name, kind="whole"):
-    """Play with the default dashboard and without, in turns. No browser draws the frames."""
-    lab = lab_of(name, kind)
-
-    async def steps_a_second(watched):
-        board = lab.show() if watched else None
-        start, first = time.perf_counter(), lab.iteration
-        lab.play()
-        await asyncio.sleep(15)
-        lab.pause()
-        rate = (lab.iteration - first) / (time.perf_counter() - start)
-        return rate, board and board.close()
-
-    lab.fit(steps=1, progress=False)
-    rates = [asyncio.run(steps_a_second(watched))[0] for watched in (False, True, True, False)]
-    return {"speed kept": (rates[1] + rates[2]) / (rates[0] + rates[3])}
+    """Play in JupyterLab, with the dashboard on this lab and on one at rest, in turns."""
+    setup = f"""{watching.SETUP}{watching.reserve_a_core()}
+from tests.benchmarks.size import lab_of
+lab, idle = lab_of({name!r}, {kind!r}), build()
+lab.fit(steps=2, progress=False)"""
+    cells = [setup, "board = lab.show(); board"]
+    with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
+        with open_browser() as browser, Notebook(browser, server, cells) as notebook:
+            notebook.run(0), notebook.run(1)
+            notebook.command("notebook:hide-all-cell-code")
+            notebook.ask("board._pictures.clear()")
+            turns = [
+                watching.speed(notebook, shown, 30) for shown in ("idle", "lab", "lab", "idle")
+            ]
+    kept = [(b + c) / (a + d) for a, b, c, d in zip(*turns)]
+    return dict(zip(("speed kept", "training time kept"), kept))
 
 
 def run(*words):
