@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 import torch
@@ -119,15 +120,21 @@ def speed(name, kind="whole"):
 
 
 def rewind(name):
-    """The worst cases are the steps just before a snapshot."""
-    lab, wanted, took = lab_of(name), {}, 0.0
+    """The worst cases lie just before a snapshot. A step's time is taken from those replayed."""
+    lab, wanted, steps, costs = lab_of(name), {}, [], []
+
+    def checksums():
+        return [zlib.crc32(weight.detach().numpy()) for weight in lab.model.parameters()]
+
     for stop in (47, 287, 300):
-        took += seconds(lab.fit, steps=stop - lab.iteration, progress=False)
-        wanted[stop] = [weight.sum().item() for weight in lab.model.parameters()]
-    landmarks, costs = lab.history.landmarks, []
+        lab.fit(steps=stop - lab.iteration, progress=False)
+        wanted[stop] = checksums()
+    landmarks, replay = lab.history.landmarks, lab._run.replay
+    replay.step = lambda own=replay.step: steps.append(seconds(own))
     for stop in (47, 287):
-        costs.append(seconds(lab.rewind, stop) / (took / 300))
-        assert [weight.sum().item() for weight in lab.model.parameters()] == wanted[stop]
+        steps.clear()
+        costs.append(seconds(lab.rewind, stop) / statistics.median(steps))
+        assert checksums() == wanted[stop]
     gap = max(b - a for a, b in zip(landmarks, [*landmarks[1:], 300]))
     return {"largest gap": gap, "worst rewind, in steps": max(costs)}
 
