@@ -12,7 +12,7 @@ from labkit.charts.colors import SCALES, color_name
 Values = ArrayLike | Iterable[float]  # also a tensor, or a list of tensors
 
 
-def as_array(values: Any) -> np.ndarray:
+def as_array(values: object) -> np.ndarray:
     """A float64 copy of a tensor, an array, a number or a list of them."""
     if hasattr(values, "detach"):
         values = values.detach().cpu().double().numpy()

@@ -32,7 +32,7 @@ class Batch(NamedTuple):
         return Batch._make((place(x, device, dtype), *moved, self.indices))
 
 
-def place(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def place(tree: object, device: torch.device, dtype: torch.dtype) -> Any:
     if isinstance(tree, torch.nn.utils.rnn.PackedSequence):  # its sizes must stay on the CPU
         packed: Any = tree
         return packed.to(device)._replace(data=place(tree.data, device, dtype))
@@ -63,12 +63,12 @@ def count_rows(*trees: object) -> int:
     return 1
 
 
-def take_rows(tree: Any, rows: slice, total: int) -> Any:
+def take_rows(tree: object, rows: slice, total: int) -> Any:
     """A slice of each tensor and list of texts that has `total` rows."""
     return cut(tree, rows, total)
 
 
-def as_tensors(value: Any, name: str) -> Any:
+def as_tensors(value: object, name: str) -> Any:
     """Arrays, lists and frames as tensors, sharing memory where they can."""
     if value is None:
         return None

@@ -50,5 +50,5 @@ class Table:
         return [*rows[: MAX_ROWS - 5], gap, *rows[-5:]]
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     return "" if value is None else f"{value + 0.0:.3g}" if isinstance(value, float) else str(value)

@@ -30,7 +30,7 @@ def start(loader: Any) -> Iterator[Any]:
     return map(_checked_copy, items)  # a source may fill the same tensors again
 
 
-def _checked_copy(item: Any) -> Any:
+def _checked_copy(item: object) -> Any:
     if item is None:
         raise ValueError(
             "The loader gave None in place of a batch. To skip such batches, pass a function: "
@@ -50,7 +50,7 @@ def own_copy(item: Any) -> Any:
     return type(item)(map(own_copy, item)) if type(item) in (tuple, list) else item
 
 
-def parts_of(source: Any, names: Sequence[str]) -> list[Any]:
+def parts_of(source: object, names: Sequence[str]) -> list[Any]:
     """The source, and what it wraps under these attribute names, at any depth."""
     found = [source]
     for owner in found:
@@ -62,7 +62,7 @@ def parts_of(source: Any, names: Sequence[str]) -> list[Any]:
     return found
 
 
-def generators(loader: Any) -> list[torch.Generator]:
+def generators(loader: object) -> list[torch.Generator]:
     """The torch generators of a loader and its samplers. Checkpoints rely on their order."""
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     owners = [loader, getattr(loader, "sampler", None), sampler]
@@ -71,7 +71,7 @@ def generators(loader: Any) -> list[torch.Generator]:
     return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
 
 
-def epoch_followers(source: Any) -> list[Any]:
+def epoch_followers(source: object) -> list[Any]:
     """The loader, samplers and data sets in a source that have a `set_epoch`."""
     parts = parts_of(source, ("sampler", "batch_sampler", "dataset", "datasets"))
     return [part for part in parts if callable(getattr(part, "set_epoch", None))]

@@ -58,7 +58,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 
 def map_values(
-    function: Callable[[Any], object], tree: Any, done: dict[int, object] | None = None
+    function: Callable[[Any], object], tree: object, done: dict[int, object] | None = None
 ) -> Any:
     """Apply a function to each tensor, stored or not. What was one object stays one."""
     done = {} if done is None else done
@@ -88,6 +88,6 @@ def values_in(tree: object) -> list[Tensor | Stored]:
     return found
 
 
-def loaded(tree: Any) -> Any:
+def loaded(tree: object) -> Any:
     """The structure with every stored tensor read."""
     return map_values(lambda value: value.load() if type(value) is Stored else value, tree)

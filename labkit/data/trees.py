@@ -11,7 +11,7 @@ from torch import Tensor
 _PLAIN = frozenset({int, float, bool, str, type(None)})  # ruled out faster than by isinstance
 
 
-def map_tree(function: Callable[[Tensor], object], tree: Any) -> Any:
+def map_tree(function: Callable[[Tensor], object], tree: object) -> Any:
     """The same structure, with `function` applied to every tensor in it."""
     if isinstance(tree, Tensor):
         return function(tree)
@@ -34,7 +34,7 @@ def leaves(tree: object) -> Iterator[Tensor]:
                 yield from leaves(value)
 
 
-def copy_tree(tree: Any) -> Any:
+def copy_tree(tree: object) -> Any:
     """A copy that shares neither memory nor a graph with the original."""
     return map_tree(lambda t: (t.detach() if t.requires_grad else t).clone(), tree)
 

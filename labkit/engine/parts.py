@@ -34,7 +34,7 @@ class Parts(Protocol):
     def next_batch(self) -> Batch:
         """The batch at the lab's place in its data."""
 
-    def by_output(self, value: Any, like: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def by_output(self, value: object, like: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Targets, or weights or masks `like` those targets, as a dict by output name."""
 
     def match_targets(self, step: Step) -> None:

@@ -18,7 +18,7 @@ from labkit.engine.patterns import check_number
 Scheduled = float | Callable[[int, int], float]
 
 
-def value_at(value: Any, iteration: int, epoch: int) -> Any:
+def value_at(value: object, iteration: int, epoch: int) -> Any:
     if isinstance(value, tuple):  # such as Adam's betas
         return tuple(value_at(part, iteration, epoch) for part in value)
     return float(value(iteration, epoch)) if callable(value) else value

@@ -57,7 +57,7 @@ class Encoder:
     def encode(self, value: Any, place: str, code: bool = False) -> Any:
         """Lists, strings and finite numbers stand for themselves; the rest is a tagged dict."""
 
-        def inner(part: Any, key: Any) -> Any:
+        def inner(part: object, key: object) -> Any:
             return self.encode(part, f"{place}/{key}", code)
 
         if type(value) is Copy:
@@ -152,7 +152,7 @@ class Decoder:
     """`known` are the settings of the loading lab, from which functions are taken by name."""
 
     def __init__(
-        self, tensors: Mapping[str, Stored], known: list[Settings], built_with: Any
+        self, tensors: Mapping[str, Stored], known: list[Settings], built_with: object
     ) -> None:
         self.tensors = tensors
         self.copies: list[Any] = []
@@ -178,7 +178,7 @@ class Decoder:
         self._leaves_large = False
         return state
 
-    def decode(self, value: Any) -> Any:
+    def decode(self, value: object) -> Any:
         if isinstance(value, list):
             return [self.decode(part) for part in value]
         if not isinstance(value, dict):
@@ -304,13 +304,13 @@ def _checked(copy: Copy) -> Copy:
     return copy
 
 
-def _is_torch_loss(value: Any) -> bool:
+def _is_torch_loss(value: object) -> bool:
     """One of torch's own is all options and tensors, unless it was given a function."""
     own = type(value).__module__ == torch.nn.modules.loss.__name__
     return own and not hasattr(value, "distance_function")
 
 
-def _code_in(value: Any) -> Iterator[dict[str, Any]]:
+def _code_in(value: object) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict) and "code" in value:
         yield value
     elif isinstance(value, (dict, list)):

@@ -102,7 +102,7 @@ def module_differences(stored: Facts, own: Facts) -> list[str]:
     return found
 
 
-def _sentence(subject: str, stored: Any, own: Any) -> str:
+def _sentence(subject: str, stored: object, own: object) -> str:
     return f"{subject} is {stored} in the file and {own} here"
 
 
@@ -116,7 +116,7 @@ def _options(module: nn.Module, state: Changing) -> dict[str, str]:
     }
 
 
-def _spell(value: Any) -> str | None:
+def _spell(value: object) -> str | None:
     """An option as text that is the same in every process, or None if it has no such text."""
     if isinstance(value, (int, float, np.number)) and not isinstance(value, bool):
         return f"{value:.12g}"
@@ -159,7 +159,7 @@ def _source_facts(data: Data, state: Changing) -> Facts:
     return facts
 
 
-def _dataset_facts(dataset: Any, state: Changing) -> Facts:
+def _dataset_facts(dataset: object, state: Changing) -> Facts:
     """The arrays that a data set holds. Reading a sample could move a generator of its own."""
     parts = parts_of(dataset, ("dataset", "datasets"))
     held = [
@@ -184,7 +184,7 @@ def _numbers(indices: Any) -> Tensor:
     return torch.tensor([int(index) for index in indices])
 
 
-def _values_in(value: Any) -> Iterator[np.ndarray]:
+def _values_in(value: object) -> Iterator[np.ndarray]:
     """All the numbers in a structure, as flat arrays of a bounded length."""
     if isinstance(value, Tensor):
         value = value.detach().resolve_conj()
@@ -206,7 +206,7 @@ def _values_in(value: Any) -> Iterator[np.ndarray]:
             yield from _values_in(part)
 
 
-def _signature(content: Any) -> dict[str, list[float]]:
+def _signature(content: object) -> dict[str, list[float]]:
     """The count, the norm and two weighted sums of the values, apart for whole numbers and floats.
 
     Unlike a checksum, these tell a changed value from one that another processor rounded otherwise.
@@ -238,7 +238,7 @@ def _sums(parts: list[np.ndarray], offset: float) -> np.ndarray:
     return np.array([len(values), values @ values, *(rows @ grid @ columns / 2)])
 
 
-def _agree(stored: Any, own: Any) -> bool:
+def _agree(stored: object, own: object) -> bool:
     if not (isinstance(stored, dict) and isinstance(own, dict)):
         return bool(stored == own)
     return all(

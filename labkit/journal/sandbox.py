@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from time import perf_counter
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -128,7 +127,7 @@ class Sandbox:
 
             yield advance
 
-    def restore(self, state: State, **changes: Any) -> None:
+    def restore(self, state: State, **changes: object) -> None:
         """Go to a state, with the lab's present settings and these changes to them."""
         settings = self.present["settings"]
         with self._working("restore"):

@@ -120,12 +120,12 @@ class Membership:
             run.record("", "model")
 
 
-def pack(value: Any, known: list[Any]) -> bytes:
+def pack(value: object, known: list[Any]) -> bytes:
     """Pickle, with functions and classes of a notebook too. `known` objects go by number."""
     numbers = {id(item): number for number, item in enumerate(known) if item is not None}
 
     class Packer(cloudpickle.Pickler):
-        def persistent_id(self, item: Any) -> int | None:
+        def persistent_id(self, item: object) -> int | None:
             return numbers.get(id(item))
 
     Packer(file := io.BytesIO()).dump(value)

@@ -90,7 +90,7 @@ class Copier:
             self.addresses.pop(id(self.homes[address]), None)
         self.homes[address], self.addresses[id(value)] = value, address
 
-    def copy(self, value: Any, address: str | None = None) -> Any:
+    def copy(self, value: object, address: str | None = None) -> Any:
         """Given an address, an object that has no home yet gets that one."""
         if type(value) in ATOMS:
             return value
@@ -115,7 +115,7 @@ class Copier:
         self.live[key] = value, made
         return made
 
-    def container(self, value: Any, items: list[Any]) -> Copy:
+    def container(self, value: object, items: list[Any]) -> Copy:
         """The copy of a container whose items have these copies."""
         option: object = value.maxlen if isinstance(value, deque) else None
         option = value.default_factory if isinstance(value, defaultdict) else option
@@ -266,7 +266,7 @@ class Builder:
         self._built: dict[int, Any] = {_identity(copy): value for value, copy in live}
         self._cycles = {copy.home: value for value, copy in copier.cycles.values()}
 
-    def build(self, copy: Any) -> Any:
+    def build(self, copy: object) -> Any:
         if type(copy) is not Copy:
             return copy
         if copy.kind in ("reference", "constant"):
@@ -352,7 +352,7 @@ def snapshot_of(
     return copier.copy(value)
 
 
-def rebuilt(copy: Any, device: torch.device, parameters: dict[str, Tensor] | None = None) -> Any:
+def rebuilt(copy: object, device: torch.device, parameters: dict[str, Tensor] | None = None) -> Any:
     """New objects with the content of a copy."""
     copier = Copier()
     copier.set_parameters(parameters or {})

@@ -28,7 +28,7 @@ def all_targets(data: Data | None, cursor: Cursor) -> Iterable[Batch]:
     return cursor.every_batch()
 
 
-def with_class_numbers(class_weight: Any, data: Data | None) -> Any:
+def with_class_numbers(class_weight: object, data: Data | None) -> Any:
     """Class weights given by the names in `data.classes`, by number."""
     classes = getattr(data, "classes", None)
     if not isinstance(class_weight, Mapping) or not isinstance(classes, (list, tuple)):

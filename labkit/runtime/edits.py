@@ -82,7 +82,7 @@ def find_change(step: Step, parts: Parts, field: str, before: Any, after: Any) -
 
 
 def _by_name(
-    step: Step, parts: Parts, field: str, before: Mapping[str, Any], value: Any
+    step: Step, parts: Parts, field: str, before: Mapping[str, Any], value: object
 ) -> Mapping[str, Any]:
     if field in ("targets", "sample_weights", "masks"):
         like = None if field == "targets" else step.targets
@@ -107,7 +107,7 @@ def _equal(a: Tensor, b: Tensor) -> Tensor:
     return (a == b) | ((a != a) & (b != b))
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: object, b: object) -> bool:
     """Whether two structures hold the same values. NaN equals NaN."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         if (a.shape, a.dtype, a.device, a.layout) != (b.shape, b.dtype, b.device, b.layout):

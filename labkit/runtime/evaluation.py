@@ -73,10 +73,10 @@ def _tally(state: TrainState, plan: Plan, data: Data | None) -> Tally:
     return tally
 
 
-def predict(executor: Executor, x: Any, averaged: bool) -> Any:
+def predict(executor: Executor, x: object, averaged: bool) -> Any:
     state = executor.state
 
-    def call(inputs: Any) -> Any:
+    def call(inputs: object) -> Any:
         # A model may write to its input, or return it or a parameter, which must not be handed out.
         return copy_tree(
             _differentiating_if_needed(lambda: call_model(state.model, copy_tree(inputs)))
@@ -103,7 +103,7 @@ def predict(executor: Executor, x: Any, averaged: bool) -> Any:
     return parts[0] if len(parts) == 1 else join_trees(parts)
 
 
-def _unsqueezed(part: Any, full: Any) -> Any:
+def _unsqueezed(part: object, full: object) -> Any:
     """The output for a lone row, with the axes that a `squeeze()` took and `full` still has."""
     others = leaves(full)
 
@@ -115,7 +115,7 @@ def _unsqueezed(part: Any, full: Any) -> Any:
     return map_tree(restore, part)
 
 
-def _inputs(state: TrainState, x: Any) -> Iterator[Any]:
+def _inputs(state: TrainState, x: object) -> Iterator[Any]:
     parts, cursor = state.parts, state.cursor
     if isinstance(x, (Data, Dataset, DataLoader)):
         yield from (batch.x for batch in state.cursor_for(as_data(x)).every_batch())

@@ -200,7 +200,7 @@ def _per_element(factor: Tensor | None, losses: Tensor) -> Tensor:
     return factor.cpu().double().reshape(shape).expand(losses.shape)
 
 
-def _named(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+def _named(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield name, value
     elif isinstance(value, (dict, tuple, list)):

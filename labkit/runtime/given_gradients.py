@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -15,7 +15,7 @@ from labkit.runtime.executor import Executor, Listener, OpenStep
 from labkit.runtime.parts import Parts
 
 
-def by_name(parts: Parts, given: Any, what: str) -> dict[str, Tensor]:
+def by_name(parts: Parts, given: object, what: str) -> dict[str, Tensor]:
     """A dict as it is, or a flat vector in the order of `model.parameters()` as views."""
     parameters = parts.parameters
     if isinstance(given, Mapping):
@@ -34,7 +34,7 @@ def by_name(parts: Parts, given: Any, what: str) -> dict[str, Tensor]:
     return {n: part.view(p.shape) for (n, p), part in zip(parameters.items(), flat.split(sizes))}
 
 
-def stand_ins(parts: Parts, flat: Any) -> dict[str, Tensor]:
+def stand_ins(parts: Parts, flat: object) -> dict[str, Tensor]:
     """Views of the user's flat parameters, which the step then updates in place."""
     if not isinstance(flat, Tensor) and not hasattr(flat, "flags"):
         raise TypeError(

@@ -41,7 +41,9 @@ class Handle:
         return f"<{name_of(self._function)}, {when}>"
 
 
-def add_hook(among: list[Handle], function: Any, when: str, every: int, by_stage: bool) -> Handle:
+def add_hook(
+    among: list[Handle], function: object, when: str, every: int, by_stage: bool
+) -> Handle:
     """A function of the same name gives way, so that a cell can be run again."""
     if not callable(function):
         raise TypeError(f"A function is expected, not a {type(function).__name__}.")
@@ -117,7 +119,7 @@ def call_watchers(
     return versions != [parameter._version for parameter in parameters]
 
 
-def _identity(function: Any) -> Any:
+def _identity(function: object) -> Any:
     """None for what has no name of its own, such as a lambda."""
     if inspect.isbuiltin(function) and not inspect.ismodule(function.__self__):
         return id(function.__self__), function.__name__  # the `append` of one list

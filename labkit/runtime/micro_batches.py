@@ -61,7 +61,7 @@ class Pieces:
     def own_rows(self, step: Step) -> range:
         return range(step.details.rows)
 
-    def exchange(self, own: Any) -> list[Any]:
+    def exchange(self, own: object) -> list[Any]:
         """What each process has to say, this one included."""
         return [own]
 

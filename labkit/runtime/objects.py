@@ -398,7 +398,7 @@ class Objects:
         copiers = (copier, *self._declaring.values())
         self.size = sum(len(each.live) + 16 * each.pages for each in copiers)
 
-    def _scan_object(self, address: str, owner: Any, adopting: bool, quick: bool) -> None:
+    def _scan_object(self, address: str, owner: object, adopting: bool, quick: bool) -> None:
         copier, old, new = self._copier, self._seen.get(address), {}
         of_model, of_data = id(owner) in self._modules, address.startswith(DATA)
         tracked = address.startswith(TRACKED) or id(owner) in self._tracked

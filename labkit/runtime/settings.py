@@ -145,7 +145,7 @@ class Settings:
         return next((u.lr for u in self.given_updaters().values() if u.lr is not None), None)
 
 
-def _user_objects(value: Any, place: str) -> Iterator[tuple[str, object]]:
+def _user_objects(value: object, place: str) -> Iterator[tuple[str, object]]:
     if is_built_in(value) or isinstance(value, Updater):
         value = value._saved() if isinstance(value, Updater) else vars(value)
     if isinstance(value, (dict, list, tuple)):

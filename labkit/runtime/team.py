@@ -34,7 +34,7 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def exchange(self, own: Any) -> list[Any]:
+    def exchange(self, own: object) -> list[Any]:
         """What each worker sent, by rank. A failure sent in its place is raised."""
         messages = self._gather((None, own))
         for rank, (failure, _) in enumerate(messages):
@@ -86,7 +86,7 @@ class Team:
                     pass
             raise
 
-    def _gather(self, message: Any) -> list[Any]:
+    def _gather(self, message: object) -> list[Any]:
         data = cloudpickle.dumps(message)
         data = len(data).to_bytes(8, "little") + data
         frames = self._all_gather(data[:FRAME], FRAME)

@@ -83,7 +83,7 @@ class _WorkerPieces(Pieces):
         count = max(1, min(self.team.size, rows // self.state.cursor.fewest_rows))
         return range(*(min(rows, -(-rows * (self.team.rank + i) // count)) for i in (0, 1)))
 
-    def exchange(self, own: Any) -> list[Any]:
+    def exchange(self, own: object) -> list[Any]:
         parts = self.team.exchange(map_tree(Tensor.cpu, own))
         return list(map_tree(lambda tensor: tensor.to(self.parts.device), parts))
 

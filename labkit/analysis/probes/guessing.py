@@ -49,7 +49,7 @@ def slimmed(step: Step, heads: Sequence[Head]) -> Step:
 
 
 def _predicted(head: Head, step: Step) -> Tensor:
-    known = vars(step).get("predicted", {}).get(head.name)
+    known = getattr(step, "predicted", {}).get(head.name)
     return head.pair(step).output.argmax(class_axis(head, step)) if known is None else known
 
 

@@ -192,7 +192,7 @@ def _step_bytes(lab: RunView) -> int:
     return int(weights + sum(kept) * max(1, most / rows))
 
 
-def _flatten(given: Any) -> list[Any]:
+def _flatten(given: object) -> list[Any]:
     if not isinstance(given, (dict, list, tuple)):
         return [given]
     parts = given.values() if isinstance(given, dict) else given
